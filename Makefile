@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test test-slow lint constraints
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/prestomap demo
+
+test: setup
+	$(BIN)/pytest -m 'not slow and not online'
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+# mypy and import-linter read source trees, so the three folders are linked under their installed names.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typecheck/prestomap
+	for name in models pipeline stac; do ln -sfn ../../../$$name build/typecheck/prestomap/$$name; done
+	$(BIN)/mypy
+	PYTHONPATH=build/typecheck $(BIN)/lint-imports
+
+# Pins what is in .venv. Local version tags go, so that any build of a release satisfies its pin.
+constraints:
+	$(BIN)/python -m pip list --format freeze --exclude-editable --exclude pip --exclude setuptools \
+		| sed 's/+.*//' > constraints.txt
