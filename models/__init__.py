@@ -1,0 +1,1 @@
+"""Presto and the heads that sit on it: arrays in, arrays out."""

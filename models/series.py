@@ -1,0 +1,68 @@
+"""Pixel timeseries in physical units, and the channels that they hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prestomap.models.errors import ModelError
+
+RADAR = ("VV", "VH")
+OPTICAL = ("B02", "B03", "B04", "B05", "B06", "B07", "B08", "B8A", "B11", "B12")
+WEATHER = ("temperature_2m", "total_precipitation")
+TERRAIN = ("elevation", "slope")
+CHANNELS = RADAR + OPTICAL + WEATHER + TERRAIN
+
+NO_LANDCOVER = 9
+MAX_STEPS = 24
+
+
+@dataclass(frozen=True)
+class Series:
+    """A batch of pixels, each with its own gaps.
+
+    Attributes:
+        values: (pixel, step, channel) in the order of `CHANNELS`, NaN where missing. Radar is in dB, optical bands are
+            reflectance, temperature is in K, precipitation in m/day, elevation in m and slope in degrees. Terrain is
+            taken from the first step.
+        landcover: (pixel, step) Dynamic World classes 0 to 8, or `NO_LANDCOVER`.
+        months: (pixel, step) calendar months, 0 for January.
+        latlon: (pixel, 2) latitude and longitude in degrees.
+    """
+
+    values: NDArray[np.float32]
+    landcover: NDArray[np.integer[Any]]
+    months: NDArray[np.integer[Any]]
+    latlon: NDArray[np.floating[Any]]
+
+    def __post_init__(self) -> None:
+        shape = self.values.shape
+        if len(shape) != 3 or shape[2] != len(CHANNELS) or not 1 <= shape[1] <= MAX_STEPS:
+            raise ModelError(f"values has shape {shape}; it must be (pixel, 1 to {MAX_STEPS} steps, {len(CHANNELS)}).")
+        for name, wanted in (("landcover", shape[:2]), ("months", shape[:2]), ("latlon", (shape[0], 2))):
+            if (found := getattr(self, name).shape) != wanted:
+                raise ModelError(f"{name} has shape {found}; beside values of shape {shape} it must be {wanted}.")
+        if ((self.months < 0) | (self.months > 11)).any():
+            raise ModelError(f"months runs from {self.months.min()} to {self.months.max()}; use 0 to 11.")
+        if ((self.landcover < 0) | (self.landcover > NO_LANDCOVER)).any():
+            raise ModelError(f"landcover runs from {self.landcover.min()} to {self.landcover.max()}; use 0 to 9.")
+        if not (np.abs(self.latlon) <= (90, 360)).all():
+            raise ModelError("latlon holds NaN or a latitude beyond 90 degrees; give (latitude, longitude).")
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, pixels: slice | NDArray[Any]) -> "Series":
+        return Series(self.values[pixels], self.landcover[pixels], self.months[pixels], self.latlon[pixels])
+
+    def channels(self, names: tuple[str, ...]) -> NDArray[np.float32]:
+        """The named channels, as (pixel, step, name)."""
+        return self.values[..., [CHANNELS.index(name) for name in names]]
+
+    def ndvi(self) -> NDArray[np.float32]:
+        """(pixel, step) NDVI: 0 where the bands' sum is not positive, and missing where either band is."""
+        red, nir = np.moveaxis(self.channels(("B04", "B08")), -1, 0)
+        total = nir + red
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.where(total <= 0, 0, (nir - red) / total).astype(np.float32)

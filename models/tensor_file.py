@@ -1,0 +1,37 @@
+"""The file that encoders and heads are kept in: safetensors, with a versioned JSON description in its header."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from prestomap.models.errors import ModelError
+
+FORMAT_VERSION = 1
+_KEY = "prestomap"
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def pack(kind: str, arrays: Mapping[str, NDArray[Any]], description: Mapping[str, Any]) -> bytes:
+    header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **description}, sort_keys=True)
+    return safetensors.numpy.save({key: np.ascontiguousarray(value) for key, value in arrays.items()}, {_KEY: header})
+
+
+def unpack(kind: str, content: bytes, name: str) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays and description in a file of the given kind. `name` is for messages."""
+    try:
+        arrays = safetensors.numpy.load(content)
+        # The library reads metadata only from a local path. The header is JSON after its length in 8 bytes.
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        description = json.loads(header["__metadata__"][_KEY])
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise ModelError(f"{name} is damaged, or is not a prestomap {kind} ({error}). Replace the file.") from error
+    if (found := description.pop("kind")) != kind:
+        raise ModelError(f"{name} holds a {found}, where the {kind} was expected. Name another file.")
+    if (version := description.pop("format_version")) > FORMAT_VERSION:
+        raise ModelError(f"{name} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade prestomap.")
+    return arrays, description

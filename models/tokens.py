@@ -1,0 +1,102 @@
+"""How Presto cuts a series into tokens: the groups, their normalisation and the fixed codes."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prestomap.models.series import CHANNELS, NO_LANDCOVER, OPTICAL, RADAR, TERRAIN, WEATHER, Series
+
+INPUTS = (*CHANNELS, "NDVI")
+
+# Names and order are those of the published weights: a group's place selects its learnt code.
+GROUPS = {
+    "S1": RADAR,
+    "S2_RGB": OPTICAL[:3],
+    "S2_Red_Edge": OPTICAL[3:6],
+    "S2_NIR_10m": ("B08",),
+    "S2_NIR_20m": ("B8A",),
+    "S2_SWIR": ("B11", "B12"),
+    "ERA5": WEATHER,
+    "SRTM": TERRAIN,
+    "NDVI": ("NDVI",),
+}
+TERRAIN_GROUP = list(GROUPS).index("SRTM")
+LANDCOVER_GROUP = len(GROUPS)
+LOCATION_GROUP = LANDCOVER_GROUP + 1
+
+# (centre, scale) of each channel that the model does not take as it is. The weights were trained with 272.15.
+NORMALISATION = {
+    "VV": (-25.0, 25.0),
+    "VH": (-25.0, 25.0),
+    "temperature_2m": (272.15, 35.0),
+    "total_precipitation": (0.0, 0.03),
+    "elevation": (0.0, 2000.0),
+    "slope": (0.0, 50.0),
+}
+
+
+class Inputs(NamedTuple):
+    """A series as the encoder takes it.
+
+    Attributes:
+        values: (pixel, step, 17) normalised `INPUTS`, NaN where missing.
+        landcover: (pixel, step) classes.
+        months: (pixel, step), 0 for January.
+        location: (pixel, 3) points on the unit sphere.
+    """
+
+    values: Tensor
+    landcover: Tensor
+    months: Tensor
+    location: Tensor
+
+    @classmethod
+    def of(cls, series: Series, device: torch.device | str = "cpu") -> "Inputs":
+        centre, scale = np.array([NORMALISATION.get(name, (0, 1)) for name in INPUTS], np.float32).T
+        values = (np.concatenate([series.values, series.ndvi()[..., None]], axis=-1) - centre) / scale
+        lat, lon = np.radians(series.latlon.astype(np.float64)).T
+        location = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
+        return cls(
+            torch.tensor(values, dtype=torch.float32, device=device),
+            torch.tensor(series.landcover, dtype=torch.long, device=device),
+            torch.tensor(series.months, dtype=torch.long, device=device),
+            torch.tensor(location, dtype=torch.float32, device=device),
+        )
+
+    def take(self, pixels: Tensor) -> "Inputs":
+        return Inputs(*(part[pixels] for part in self))
+
+    def present(self) -> Tensor:
+        """(pixel, slot): whether each token of `slot_layout` has all of its channels."""
+        known = self.values.isfinite()
+        by_group = [known[..., [INPUTS.index(name) for name in names]].all(-1) for names in GROUPS.values()]
+        by_group.append(self.landcover != NO_LANDCOVER)
+        by_group.append(torch.ones_like(by_group[0]))
+        group, step = slot_layout(self.values.shape[1]).to(known.device)
+        return torch.stack(by_group, dim=1)[:, group, step]
+
+
+def slot_layout(steps: int) -> Tensor:
+    """(2, slot): the group and the step of every token that a series can have.
+
+    Location and terrain come first and have one token each. The rest go step by step, so the layout of a short
+    series is the start of a long one's.
+    """
+    timed = [group for group in range(LOCATION_GROUP) if group != TERRAIN_GROUP]
+    slots = [(LOCATION_GROUP, 0), (TERRAIN_GROUP, 0), *((group, step) for step in range(steps) for group in timed)]
+    return torch.tensor(slots).T
+
+
+def month_codes(width: int) -> Tensor:
+    """(12, width): half the columns hold the sine of the month's angle, and half its cosine."""
+    angle = torch.arange(12, dtype=torch.float64) * (2 * torch.pi / 12)
+    return torch.stack([angle.sin(), angle.cos()], dim=1).repeat_interleave(width // 2, dim=1).float()
+
+
+def position_codes(steps: int, width: int) -> Tensor:
+    """(steps, width): sines in the even columns and cosines in the odd, of base 1000."""
+    column = torch.arange(width, dtype=torch.float64)
+    angle = torch.arange(steps)[:, None] / 1000 ** (2 * (column // 2) / width)
+    return torch.where(column % 2 == 0, angle.sin(), angle.cos()).float()

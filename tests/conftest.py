@@ -1,0 +1,61 @@
+import ipaddress
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from prestomap import pipeline
+from prestomap.pipeline.demo.landscape import Landscape
+from tests.support.jobs import Farm
+
+settings.register_profile(
+    "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+_offline = True
+
+
+def _refuse_other_hosts(event, arguments):
+    if not _offline or event not in ("socket.connect", "socket.getaddrinfo"):
+        return
+    address = arguments[1] if event == "socket.connect" else arguments
+    if not isinstance(address, tuple) or address[0] in (None, "", "localhost", os.uname().nodename):
+        return
+    try:
+        local = ipaddress.ip_address(address[0]).is_loopback
+    except ValueError:
+        local = False
+    if not local:
+        pytest.fail(f"A test tried to reach {address[0]}")
+
+
+sys.addaudithook(_refuse_other_hosts)
+
+
+@pytest.fixture(autouse=True)
+def _network(request):
+    global _offline
+    _offline = request.node.get_closest_marker("online") is None
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = os.environ.get("PRESTOMAP_DATA")
+    if not folder or not Path(folder, "presto/default_model.pt").is_file():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PRESTOMAP_DATA does not name the folder of real data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with pipeline.embedded_ray(cpus=2):
+        yield
+
+
+@pytest.fixture(scope="session")
+def farm(tmp_path_factory):
+    """45 x 70 synthetic pixels that lie askew to every tile size in use, with five months of scenes."""
+    return Farm.write(tmp_path_factory.mktemp("farm"), Landscape((45, 70), left=499_910, top=5_404_130))
