@@ -1,0 +1,17 @@
+"""What this package raises. No message holds a token."""
+
+
+class SourceError(Exception):
+    """A source cannot be used as it is set up. Trying again will not help, so this stops a job."""
+
+
+class ReadError(SourceError):
+    """A file or service did not answer in spite of retries. This fails only the work that needed it."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class UnusableItemError(SourceError):
+    """One item cannot be harmonised. It is left out, and listed with this reason."""

@@ -1,0 +1,194 @@
+"""Reading windows of rasters onto a target grid.
+
+Each target pixel's centre is transformed exactly. GDAL's warper approximates the transform across whatever window it
+is given, which would make values depend on the tile.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import pyproj
+import rasterio
+import requests
+import shapely
+from numpy.typing import NDArray
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import MaskFlags
+from rasterio.errors import RasterioError
+from rasterio.session import DummySession
+
+from prestomap.stac.access import Location, is_local, locate
+from prestomap.stac.errors import ReadError
+from prestomap.stac.network import backoff, mirrored, redact, retry_after
+from prestomap.stac.scene import Asset
+from prestomap.stac.settings import Network
+
+Pixels = NDArray[np.float32]
+Coordinates = tuple[NDArray[np.float64], NDArray[np.float64]]
+T = TypeVar("T")
+
+# A centre that lies exactly on an edge between source pixels takes the same one, whatever the rounding.
+_NUDGE = 1e-6
+
+
+@lru_cache(maxsize=256)
+def transformer(source: int | str, target: int | str) -> pyproj.Transformer:
+    return pyproj.Transformer.from_crs(source, target, always_xy=True)
+
+
+class Target:
+    """The pixel centres to read values at: every pair of `x` (columns) and `y` (rows) in one CRS."""
+
+    def __init__(self, epsg: int, x: NDArray[np.float64], y: NDArray[np.float64]) -> None:
+        self.epsg, self.x, self.y = epsg, x, y
+        self.shape = (len(y), len(x))
+        self._centres: dict[int | str, Coordinates] = {epsg: (x[None, :], y[:, None])}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def grid(cls, epsg: int, left: float, top: float, shape: tuple[int, int], resolution: float = 10) -> "Target":
+        y, x = ((np.arange(size) + 0.5) * resolution for size in shape)
+        return cls(epsg, left + x, top - y)
+
+    def padded(self, pixels: int, resolution: float = 10) -> "Target":
+        reach, shape = (pixels + 0.5) * resolution, (len(self.y) + 2 * pixels, len(self.x) + 2 * pixels)
+        return Target.grid(self.epsg, self.x[0] - reach, self.y[0] + reach, shape, resolution)
+
+    def centres(self, crs: int | str) -> Coordinates:
+        """x and y in another CRS, as arrays that broadcast to `shape`."""
+        with self._lock:
+            if crs not in self._centres:
+                self._centres[crs] = transformer(self.epsg, crs).transform(*np.meshgrid(self.x, self.y))
+            return self._centres[crs]
+
+    def within(self, area: shapely.Geometry) -> NDArray[np.bool_]:
+        """Which centres lie in an area of longitude and latitude."""
+        rim = transformer(self.epsg, 4326).transform_bounds(self.x.min(), self.y.min(), self.x.max(), self.y.max())
+        if rim[0] <= rim[2] and area.covers(shapely.box(*rim).buffer(1e-6)):
+            return np.ones(self.shape, bool)
+        inside: NDArray[np.bool_] = shapely.intersects_xy(area, *self.centres(4326))
+        return inside
+
+
+class _Credentials(DummySession):  # type: ignore[misc]
+    """Hands GDAL its options. rasterio's own sessions start boto3, which asks a metadata address for keys."""
+
+    def __init__(self, options: dict[str, str]) -> None:
+        super().__init__()
+        self.options = options
+
+    def get_credential_options(self) -> dict[str, str]:
+        return self.options
+
+
+def with_dataset(asset: Asset, network: Network, use: Callable[[rasterio.DatasetReader], T]) -> T:
+    """Open an asset and use it, again and again if need be. Failure is always an error, never missing data."""
+    attempts = min(2, network.attempts) if is_local(asset.href) else network.attempts
+    refused = status = None
+    for attempt in range(1, attempts + 1):
+        location = locate(asset, network, refused)
+        try:
+            with rasterio.Env(session=_Credentials(location.options)), rasterio.open(location.path) as dataset:
+                if dataset.crs is None or dataset.transform.is_identity:
+                    raise RasterioError("it has no CRS or transform")
+                if asset.band > dataset.count:
+                    raise RasterioError(f"it has no band {asset.band}")
+                return use(dataset)
+        except (RasterioError, CPLE_BaseError) as error:
+            cause = redact(error.__cause__ or error)
+        if attempt == attempts or (status == 404 and attempt > 1):
+            break
+        time.sleep(backoff(network, attempt))
+        status = _ask_why(location, network)
+        refused = location.url if status in (401, 403) or "403" in cause else None
+    raise ReadError(f"{asset.href} cannot be read: {cause}", status)
+
+
+def _ask_why(location: Location, network: Network) -> int | None:
+    """The status that the server gives now, after waiting as long as it asks. GDAL passes on neither."""
+    if location.url is not None:
+        url, first_byte = mirrored(location.url, network), {"Range": "bytes=0-0"}
+        with suppress(OSError), requests.get(url, headers=first_byte, timeout=network.timeout, stream=True) as response:
+            time.sleep(retry_after(response))
+            return response.status_code
+    return None
+
+
+def read_nearest(asset: Asset, target: Target, network: Network) -> Pixels:
+    """Physical values of the source pixels that hold the target's centres; NaN at nodata and beyond the file."""
+
+    def read(dataset: rasterio.DatasetReader) -> Pixels:
+        rows, columns = _positions(dataset, target)
+        return _Block(dataset, asset, rows, columns, margin=0).at(np.floor(rows + _NUDGE), np.floor(columns + _NUDGE))
+
+    return with_dataset(asset, network, read)
+
+
+def read_bilinear(asset: Asset, target: Target, network: Network) -> NDArray[np.float64]:
+    """(3, y, x): the weighted sum of the valid source pixels around each centre, their weight, and 1 where the centre's
+    own pixel is valid. Sums and weights of files that abut add up to an interpolation across their common edge.
+    """
+
+    def read(dataset: rasterio.DatasetReader) -> NDArray[np.float64]:
+        rows, columns = _positions(dataset, target)
+        block = _Block(dataset, asset, rows, columns, margin=1)
+        result = np.zeros((3, *target.shape))
+        top, left = np.floor(rows - 0.5), np.floor(columns - 0.5)
+        for row, column in ((top, left), (top, left + 1), (top + 1, left), (top + 1, left + 1)):
+            values = block.at(row, column)
+            weight = (1 - abs(rows - 0.5 - row)) * (1 - abs(columns - 0.5 - column)) * np.isfinite(values)
+            result[0] += weight * np.nan_to_num(values)
+            result[1] += weight
+        result[2] = np.isfinite(block.at(np.floor(rows + _NUDGE), np.floor(columns + _NUDGE)))
+        return result
+
+    return with_dataset(asset, network, read)
+
+
+def _positions(dataset: rasterio.DatasetReader, target: Target) -> Coordinates:
+    """The target's centres as fractional (row, column) in the file."""
+    x, y = target.centres(dataset.crs.to_epsg(confidence_threshold=100) or dataset.crs.to_wkt())
+    if dataset.crs.is_geographic:
+        middle = (dataset.bounds.left + dataset.bounds.right) / 2
+        x = x - 360 * np.round((x - middle) / 360)
+    a, b, c, d, e, f = (~dataset.transform)[:6]
+    rows, columns = (e * y + f, a * x + c) if b == d == 0 else (d * x + e * y + f, a * x + b * y + c)
+    return np.nan_to_num(rows, nan=-9, posinf=-9, neginf=-9), np.nan_to_num(columns, nan=-9, posinf=-9, neginf=-9)
+
+
+class _Block:
+    """The window of a file under some positions, in physical units, with a rim of NaN for positions beyond it."""
+
+    def __init__(
+        self, dataset: rasterio.DatasetReader, asset: Asset, rows: NDArray[Any], columns: NDArray[Any], margin: int
+    ) -> None:
+        window = tuple(
+            tuple(int(edge) for edge in np.clip(np.floor([at.min() - margin, at.max() + _NUDGE + 1 + margin]), 0, size))
+            for at, size in ((rows, dataset.height), (columns, dataset.width))
+        )
+        (self.top, bottom), (self.left, right) = window
+        self.values = np.full((bottom - self.top + 2, right - self.left + 2), np.nan, np.float32)
+        if bottom == self.top or right == self.left:
+            return
+        index = asset.band - 1
+        numbers = dataset.read(asset.band, window=window)
+        valid = np.isfinite(numbers)
+        for nodata in {asset.nodata, dataset.nodatavals[index]} - {None}:
+            valid &= numbers != nodata
+        if MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
+            valid &= dataset.read_masks(asset.band, window=window) > 0
+        scale = dataset.scales[index] if asset.scale is None else asset.scale
+        offset = dataset.offsets[index] if asset.offset is None else asset.offset
+        self.values[1:-1, 1:-1] = np.where(valid, numbers * np.float64(scale) + offset, np.nan)
+
+    def at(self, rows: NDArray[Any], columns: NDArray[Any]) -> Pixels:
+        height, width = self.values.shape
+        row = (rows - self.top + 1).clip(0, height - 1).astype(np.intp)
+        column = (columns - self.left + 1).clip(0, width - 1).astype(np.intp)
+        values: Pixels = self.values[row, column]
+        return values

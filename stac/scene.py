@@ -1,0 +1,95 @@
+"""Items after harmonising: all that a worker needs in order to read them, and nothing secret in what is saved."""
+
+from datetime import datetime
+from functools import cached_property
+
+import shapely
+from pydantic import BaseModel, ConfigDict, Field
+
+from prestomap.stac.bands import Kind
+from prestomap.stac.months import Month
+
+# Footprints are simplified, so pixels count up to this share of a scene's width beyond its footprint.
+_FOOTPRINT_SLACK = 0.01
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Asset(Frozen):
+    """One variable of a scene. Its physical value is number x scale + offset; where those are None, the file's hold.
+
+    Attributes:
+        href: A local path or a URL without query or password.
+        private_href: The URL with them, if it had any that signing cannot make again. It is never saved.
+        variable: The array's name, in a Zarr store.
+        legend: Source classes to Dynamic World's, for land cover.
+    """
+
+    href: str
+    private_href: str | None = Field(default=None, exclude=True, repr=False)
+    band: int = 1
+    variable: str | None = None
+    scale: float | None = None
+    offset: float | None = None
+    nodata: float | None = None
+    units: str | None = None
+    legend: dict[int, int] | None = None
+
+
+class Scene(Frozen):
+    """One item.
+
+    Attributes:
+        outline: The footprint in longitude and latitude, split at the antimeridian, as WKT.
+        direction: The pass direction, for radar.
+        step_days: The time that one value covers, for weather.
+        revision: Changes when the data behind the same hrefs does.
+    """
+
+    id: str
+    time: datetime
+    outline: str
+    assets: dict[str, Asset]
+    epsg: int | None = None
+    platform: str = ""
+    direction: str = ""
+    step_days: float | None = None
+    revision: str = ""
+
+    @property
+    def month(self) -> Month:
+        return Month.of(self.time)
+
+    @cached_property
+    def footprint(self) -> shapely.Geometry:
+        return shapely.from_wkt(self.outline)
+
+    @cached_property
+    def reach(self) -> shapely.Geometry:
+        """Where the scene's pixels count. This, and not the tile that asks, decides, so tile size changes nothing."""
+        return self.footprint.buffer(_FOOTPRINT_SLACK * self.footprint.area**0.5, join_style="mitre")
+
+
+class Axes(Frozen):
+    """The cell centres of a weather grid, in degrees."""
+
+    latitude: tuple[float, ...]
+    longitude: tuple[float, ...]
+
+
+class Inventory(Frozen):
+    """The result of searching one source.
+
+    Attributes:
+        origin: The catalogue and collection, in words.
+        left_out: The ids of items that were found and are not used, with the reason for each.
+        axes: The source's grid, for weather.
+    """
+
+    kind: Kind
+    origin: str
+    scenes: tuple[Scene, ...]
+    left_out: dict[str, str] = {}
+    axes: Axes | None = None

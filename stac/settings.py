@@ -1,0 +1,144 @@
+"""What a user can say about a source and about the network. These models are sections of the job file."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from prestomap.stac import bands
+from prestomap.stac.providers import PROVIDERS
+
+
+class Section(BaseModel):
+    """A block of settings in which an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+
+class Network(Section):
+    """How patient to be. `mirrors` maps the start of a URL to the text that replaces it in every request."""
+
+    timeout: float = Field(default=30, gt=0, le=3600)
+    attempts: int = Field(default=7, ge=1, le=100)
+    backoff: float = Field(default=0.5, ge=0, le=60)
+    connections: int = Field(default=16, ge=1, le=256)
+    mirrors: dict[str, str] = {}
+
+
+class Scaling(Section):
+    """How stored numbers become physical values: number x scale + offset, in `units`."""
+
+    scale: float | None = Field(default=None, gt=0)
+    offset: float | None = None
+    nodata: float | None = None
+    units: str | None = None
+
+
+class AssetMap(Scaling):
+    """Where one variable is in an item: the asset's key, and the raster band or Zarr variable within it."""
+
+    name: str | None = None
+    band: int = Field(default=1, ge=1)
+    variable: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+
+class Source(Scaling):
+    """Where one kind of data comes from. Scaling given here holds for every asset that does not give its own."""
+
+    kind: ClassVar[bands.Kind]
+    variables: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()
+
+    provider: str | None = None
+    catalog: str | None = None
+    collection: str | None = None
+    assets: dict[str, AssetMap | None] = {}
+    exclude: tuple[str, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_provider_name(cls, value: Any) -> Any:
+        return {"provider": value} if isinstance(value, str) else value
+
+    @field_validator("provider")
+    @classmethod
+    def _known_provider(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        offered = [key for key, provider in PROVIDERS.items() if cls.kind in provider.collections]
+        if (key := "-".join(name.lower().replace("_", " ").split())) not in offered:
+            raise ValueError(f"choose one of {', '.join(offered)}, or give {{catalog: ..., collection: ...}}")
+        return key
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _from_one_id(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("assets")
+    @classmethod
+    def _known_variables(cls, assets: dict[str, AssetMap | None]) -> dict[str, AssetMap | None]:
+        spelling = {name.lower(): name for name in cls.variables}
+        for name, asset in assets.items():
+            if name.lower() not in spelling:
+                raise ValueError(f"`{name}` is none of {', '.join(cls.variables)}")
+            if asset is None and spelling[name.lower()] not in cls.optional:
+                raise ValueError(f"`{name}` is needed; to do without it, set the whole source to null")
+        return {spelling[name.lower()]: asset for name, asset in assets.items()}
+
+    def mapping(self, variable: str) -> AssetMap | None:
+        """What the user said of a variable, or None if they said that the source lacks it."""
+        asset = self.assets.get(variable, AssetMap())
+        if asset is None or variable == bands.SCL:  # Class codes are never scaled.
+            return asset
+        shared = {key: getattr(self, key) for key in Scaling.model_fields if getattr(asset, key) is None}
+        return asset.model_copy(update=shared)
+
+
+class OpticalSource(Source):
+    kind = "s2"
+    variables = optional = (*bands.OPTICAL, bands.SCL)
+
+    cloud_buffer: float = Field(default=0, ge=0, le=2000)
+    max_cloud_cover: float = Field(default=100, ge=0, le=100)
+
+
+class RadarSource(Source):
+    kind = "s1"
+    variables = bands.RADAR
+
+    direction: Literal["auto", "ascending", "descending"] = "auto"
+
+
+class TerrainSource(Source):
+    kind = "dem"
+    variables = bands.TERRAIN[:1]
+
+
+class LandcoverSource(Source):
+    kind = "landcover"
+    variables = (bands.LANDCOVER,)
+
+    classes: dict[int, Annotated[int, Field(ge=0, le=9)]] = {}
+
+
+class WeatherSource(Source):
+    kind = "weather"
+    variables = bands.WEATHER
+
+    zarr: str | None = None
+    pattern: str | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if len(given := [key for key in ("catalog", "zarr", "pattern") if getattr(self, key)]) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        if self.pattern and not all(field in self.pattern for field in ("{month}", "{band}")):
+            raise ValueError("`pattern` needs both {month} and {band}")
+        if self.units or self.scale or self.offset:
+            raise ValueError("temperature and rain differ in units, so give units and scaling for each under `assets`")
+        return self

@@ -1,0 +1,1 @@
+"""What each kind of source needs: from an item to a scene, and from scenes to pixels."""

@@ -1,0 +1,60 @@
+"""Elevation in metres and slope in degrees, without a seam between files or between tiles."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prestomap.stac.errors import UnusableItemError
+from prestomap.stac.item import Item
+from prestomap.stac.raster import Pixels, Target, read_bilinear
+from prestomap.stac.scene import Scene
+from prestomap.stac.settings import Network, TerrainSource
+from prestomap.stac.sources import guards
+from prestomap.stac.sources.passes import naming
+
+# Presto was trained on the slope between a 30 m cell's four neighbours.
+_STEP_PIXELS = 3
+_STEP_METRES = 30
+# How far beyond a tile a file can still matter: the step, and a source cell for the interpolation.
+HALO_METRES = 150
+
+_METRES = dict.fromkeys(("m", "meter", "meters", "metre", "metres"), 1.0) | {"cm": 0.01, "ft": 0.3048, "feet": 0.3048}
+_VOID = -32768  # NASADEM's, which it does not declare.
+
+
+def harmonise(item: Item, source: TerrainSource) -> Scene:
+    asset = item.mapped_assets(source)["elevation"]
+    if (factor := _METRES.get((asset.units or "m").lower())) is None:
+        raise UnusableItemError(f"its units are `{asset.units}`; set the source's `units` to m, cm or ft")
+    update = {"units": "m", "nodata": _VOID if asset.nodata is None else asset.nodata}
+    if factor != 1:
+        update |= {"scale": (asset.scale or 1) * factor, "offset": (asset.offset or 0) * factor}
+    return item.scene({"elevation": asset.model_copy(update=update)})
+
+
+def composite(scenes: Sequence[Scene], target: Target, network: Network) -> dict[str, Pixels]:
+    """`elevation` and `slope` on a 10 m target. Where files overlap, the newest counts."""
+    padded = target.padded(_STEP_PIXELS)
+    surface = np.full(padded.shape, np.nan)
+    pieces = np.zeros((3, *padded.shape))
+    for scene in sorted(scenes, key=lambda scene: (scene.time, scene.id)):
+        with naming(scene):
+            piece = read_bilinear(scene.assets["elevation"], padded, network)
+        np.divide(piece[0], piece[1], out=surface, where=piece[1] > 1 - 1e-6)
+        pieces += piece
+    # Where no one file surrounds a centre, the files on either side of the edge share it.
+    np.divide(pieces[0], pieces[1], out=surface, where=np.isnan(surface) & (pieces[2] > 0))
+    guards.check_range("dem", "elevation", surface, scenes)
+
+    inner = slice(_STEP_PIXELS, -_STEP_PIXELS)
+    steepness = np.hypot(_gradient(surface[:, inner]), _gradient(surface[inner].T).T)
+    slope = np.degrees(np.arctan(steepness))
+    return {"elevation": surface[inner, inner].astype(np.float32), "slope": slope.astype(np.float32)}
+
+
+def _gradient(surface: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rise over run down the rows, less the halo: central, or one-sided where the data ends."""
+    rises = (surface[_STEP_PIXELS:] - surface[:-_STEP_PIXELS]) / _STEP_METRES
+    behind, ahead = rises[:-_STEP_PIXELS], rises[_STEP_PIXELS:]
+    return np.where(np.isnan(behind), ahead, np.where(np.isnan(ahead), behind, (behind + ahead) / 2))
