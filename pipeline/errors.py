@@ -1,0 +1,22 @@
+"""What the pipeline raises. Every message says what is wrong, with which value, and what to do."""
+
+from prestomap.models.errors import ModelError
+from prestomap.stac.errors import SourceError
+
+
+class JobError(Exception):
+    """The job, one of its files or its output cannot be used as it is."""
+
+
+class UnfinishedError(Exception):
+    """Some work failed. The rest is saved, and running the job again does only what is missing.
+
+    `result` says what was done, if the run got far enough to tell.
+    """
+
+    def __init__(self, message: str, result: object = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+BAD_INPUT = (JobError, ModelError, SourceError)

@@ -1,0 +1,1 @@
+"""The job file: what it may say, and reading it and the files that it names."""

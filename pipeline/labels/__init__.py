@@ -1,0 +1,1 @@
+"""From a label file to the pixels that it labels."""

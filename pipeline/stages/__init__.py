@@ -1,0 +1,1 @@
+"""The stages of a job. Each does only what its records say is missing."""

@@ -1,0 +1,185 @@
+"""Search the job's sources block by block, and keep the results in `plan/`."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from itertools import product
+from typing import Any, Literal
+
+import shapely
+
+from prestomap.pipeline.fingerprint import fingerprint
+from prestomap.pipeline.grid import Block, Grid, Zone
+from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.progress import tally
+from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
+from prestomap.stac import footprint, inventory
+from prestomap.stac.bands import Kind
+from prestomap.stac.scene import Inventory
+from prestomap.stac.settings import Source
+
+log = logging.getLogger(__name__)
+
+# When to search although the saved search answers the same question.
+Refresh = Literal["always", "once the cube was built", "never"]
+
+CELL_METRES = 100_000
+_STATE = "plan/search.json"
+_FRESH = timedelta(days=1)
+_IDS_SHOWN = 3
+
+
+@dataclass
+class Searches:
+    """The saved searches. One block's scenes are in memory at a time, unless their hrefs hold secrets and so cannot
+    be saved whole. `found` has, for each source, its origin, its scenes in each month, and what was left out.
+    """
+
+    output: Output
+    found: dict[Kind, dict[str, Any]] = field(default_factory=dict)
+    _unsaved: dict[str, Inventory] = field(default_factory=dict)
+
+    def load(self, kind: Kind, block: Block | None = None) -> Inventory:
+        name = _file(kind, block)
+        return self._unsaved.get(name) or Inventory.model_validate(self.output.read_json(name))
+
+    def save(self, found: Inventory, block: Block | None) -> None:
+        name = _file(found.kind, block)
+        self.output.write(name, found.model_dump_json().encode())
+        if any(asset.private_href for scene in found.scenes for asset in scene.assets.values()):
+            self._unsaved[name] = found
+
+    def mark_built(self, whole: bool) -> None:
+        """The next run is to look for new scenes. After a failure, so is any other command."""
+        state = self.output.read_json(_STATE)
+        self.output.write_json(_STATE, state | {"built": True, "reusable": state["reusable"] and whole})
+
+
+def search(job: Job, grid: Grid, output: Output, refresh: Refresh) -> Searches:
+    """The saved search if it still serves: a plan is carried out on the scenes that it listed, within a day."""
+    sources = job.located_sources()
+    settings = {kind: source.model_dump() for kind, source in sources.items()}
+    question = fingerprint(settings, job.period, grid.region.wkb_hex, grid.size)
+    state = output.read_json(_STATE) or {}
+    searches = Searches(output, state.get("found", {}))
+    if refresh != "always" and state.get("question") == question and state["reusable"]:
+        fresh = datetime.now(UTC) - datetime.fromisoformat(state["time"]) < _FRESH
+        if (refresh == "never") if state["built"] else fresh:
+            return searches
+
+    output.remove(_STATE)
+    with tally("search", sum(1 if kind == "weather" else len(grid.blocks) for kind in sources), "searches") as done:
+        searches.found = {}
+        for kind, source in sources.items():
+            blocks: list[Block | None] = [None] if kind == "weather" else list(grid.blocks)
+            summary = _Summary(source)
+            for block in blocks:
+                found = inventory.search(source, _area(kind, block, grid), job.period.each_month, job.network)
+                searches.save(found, block)
+                summary.add(found)
+                done.add(made=1)
+            searches.found[kind] = summary.close(job, grid)
+    state = {"format_version": FORMAT_VERSION, "question": question, "time": datetime.now(UTC).isoformat()}
+    output.write_json(_STATE, state | {"built": False, "reusable": not searches._unsaved, "found": searches.found})
+    return searches
+
+
+def cells(bounds: footprint.Box) -> Iterator[tuple[int, int]]:
+    """The fixed 100 km squares of a zone that a box of its metres overlaps."""
+    left, bottom, right, top = bounds
+    columns, rows = (
+        range(int(low // CELL_METRES), int(-(-high // CELL_METRES))) for low, high in ((left, right), (bottom, top))
+    )
+    return product(columns, rows)
+
+
+def cell_area(zone: Zone, cell: tuple[int, int], grid: Grid) -> shapely.Geometry:
+    """The region within a square, near enough, in longitude and latitude."""
+    left, bottom = cell[0] * CELL_METRES, cell[1] * CELL_METRES
+    square = zone.degrees(left, bottom, left + CELL_METRES, bottom + CELL_METRES)
+    return footprint.polygonal(grid.parts[zone].intersection(square))
+
+
+def _area(kind: Kind, block: Block | None, grid: Grid) -> shapely.Geometry:
+    if block is None:
+        return grid.region
+    if kind == "s1":  # A square's pass direction is chosen from all of its scenes, whichever block asks.
+        return shapely.union_all([cell_area(block.extent.zone, cell, grid) for cell in cells(block.extent.bounds)])
+    return block.region
+
+
+def _file(kind: Kind, block: Block | None) -> str:
+    return f"plan/{kind}.json" if block is None else f"plan/{kind}/{block.name}.json"
+
+
+class _Summary:
+    """What the searches of one source came to, in memory that does not grow with the region."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.months: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        self.examples: defaultdict[str, list[str]] = defaultdict(list)
+        self.unmatched = set(source.exclude)
+        self.origin = ""
+
+    def add(self, found: Inventory) -> None:
+        self.origin = found.origin
+        if found.kind == "weather":  # A month needs both of its variables.
+            held = Counter(
+                month for month, _ in {(scene.month, name) for scene in found.scenes for name in scene.assets}
+            )
+            self.months.update(str(month) for month, variables in held.items() if variables == 2)
+        else:
+            self.months.update(str(scene.month) for scene in found.scenes)
+        self.unmatched -= found.left_out.keys()
+        for name, reason in found.left_out.items():
+            reason = inventory.SUPERSEDED if reason.startswith(inventory.SUPERSEDED) else reason
+            self.reasons[reason] += 1
+            self.examples[reason] = [*self.examples[reason], name][:_IDS_SHOWN]
+
+    def close(self, job: Job, grid: Grid) -> dict[str, Any]:
+        kind, months = self.source.kind, job.period.each_month
+        if not self.months:
+            raise inventory.nothing_usable(self.source, self.origin, self.examples, grid.region, months)
+        lacking = (
+            [] if kind in inventory.TIMELESS else [str(month) for month in months if str(month) not in self.months]
+        )
+        return {
+            "origin": self.origin,
+            "scenes": self.months.total(),
+            "empty_months": lacking,
+            "left_out": {
+                reason: {"count": count, "examples": self.examples[reason]} for reason, count in self.reasons.items()
+            },
+            "unmatched_excludes": sorted(self.unmatched),
+        }
+
+
+def report(found: Mapping[Kind, Mapping[str, Any]]) -> None:
+    for kind, summary in found.items():
+        log.info(
+            "%s: %d %s of %s", kind, summary["scenes"], "months" if kind == "weather" else "scenes", summary["origin"]
+        )
+        if summary["empty_months"]:
+            log.warning(
+                "%s has nothing for %s. The model masks those months.", kind, ", ".join(summary["empty_months"])
+            )
+        for reason, items in summary["left_out"].items():
+            level = logging.INFO if reason in inventory.ROUTINE_REASONS else logging.WARNING
+            more = ", and more in plan/" if items["count"] > _IDS_SHOWN else ""
+            log.log(
+                level,
+                "%s: %d items are left out (%s%s): %s.",
+                kind,
+                items["count"],
+                ", ".join(items["examples"]),
+                more,
+                reason,
+            )
+        if summary["unmatched_excludes"]:
+            log.warning(
+                "%s: `exclude` names %s, which the search did not find.", kind, ", ".join(summary["unmatched_excludes"])
+            )
