@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow lint constraints
+.PHONY: setup demo test test-slow test-online lint constraints
 
 setup: .venv/.installed
 
@@ -18,6 +18,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# Calls the real providers, so it needs a network.
+test-online: setup
+	$(BIN)/pytest -m online
 
 # mypy and import-linter read source trees, so the three folders are linked under their installed names.
 lint: setup

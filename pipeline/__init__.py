@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prestomap.pipeline.api import Result, cube, fit, map, plan, run
+    from prestomap.pipeline.checkup import doctor
     from prestomap.pipeline.cluster import embedded_ray
     from prestomap.pipeline.errors import JobError, UnfinishedError
     from prestomap.pipeline.job.load import load_job
@@ -21,6 +22,7 @@ __all__ = [
     "Result",
     "UnfinishedError",
     "cube",
+    "doctor",
     "embedded_ray",
     "fit",
     "load_job",
@@ -33,6 +35,7 @@ _HOMES = {
     "Job": "job.schema",
     "JobError": "errors",
     "UnfinishedError": "errors",
+    "doctor": "checkup",
     "embedded_ray": "cluster",
     "load_job": "job.load",
 }

@@ -11,8 +11,7 @@ from typing import Any
 
 from prestomap.pipeline.cluster import Cluster
 from prestomap.pipeline.errors import JobError, UnfinishedError
-from prestomap.pipeline.job.load import load_job
-from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.stages.cube import Built, build_cube
 from prestomap.pipeline.stages.fit import fit_heads, labelled_tiles
 from prestomap.pipeline.stages.map import make_maps
@@ -20,8 +19,6 @@ from prestomap.pipeline.stages.outcome import Outcome
 from prestomap.pipeline.stages.plan import Plan, check, make_plan
 from prestomap.pipeline.stages.search import Refresh
 from prestomap.pipeline.stores.output import Output
-
-JobLike = Job | str | Path
 
 _RAY_LOG = "logs/ray.log"
 _FAILURES_SHOWN = 5
@@ -53,7 +50,7 @@ def cube(job: JobLike) -> Result:
 
 def fit(job: JobLike) -> Result:
     """Fit each map's head. Of the cube, only the tiles under the labels are built."""
-    job = _as_job(job)
+    job = as_job(job)
     if not job.maps:
         raise JobError("The job has no maps to fit. Add one under `maps`.")
     with _Run.of(job, "never") as this:
@@ -63,7 +60,7 @@ def fit(job: JobLike) -> Result:
 
 def map(job: JobLike) -> Result:
     """Make `maps.zarr`, from the scenes that the last search found."""
-    job = _as_job(job)
+    job = as_job(job)
     if not (job.maps or job.embeddings):
         raise JobError("The job has nothing to map. Add a map under `maps`, or set `embeddings: true`.")
     with _Run.of(job, "never") as this:
@@ -80,10 +77,6 @@ def run(job: JobLike) -> Result:
         return this.result
 
 
-def _as_job(job: JobLike) -> Job:
-    return job if isinstance(job, Job) else load_job(job)
-
-
 @dataclass
 class _Run:
     plan: Plan
@@ -95,7 +88,7 @@ class _Run:
     @contextmanager
     def of(cls, job: JobLike, refresh: Refresh, with_model: bool = True) -> Iterator["_Run"]:
         """Check the job, hold its output and plan it. Leaving with any work failed raises `UnfinishedError`."""
-        began, job = monotonic(), _as_job(job)
+        began, job = monotonic(), as_job(job)
         result = Result(job.locate(job.output))
         with _collecting(result.warnings):
             checked = check(job, with_model)

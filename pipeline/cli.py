@@ -107,6 +107,19 @@ for _name, _made, _help in (
 
 
 @app.command()
+def doctor(job: JobFile, as_json: AsJson = False) -> None:
+    """Try each source with one search and one block, then the output, the weights and Ray."""
+    with _reporting(as_json):
+        checks = pipeline.doctor(job)
+    healthy = all(check.ok for check in checks)
+    if as_json:
+        _print_json({"ok": healthy, "checks": [asdict(check) for check in checks]})
+    else:
+        print(*checks, sep="\n")
+    raise typer.Exit(0 if healthy else EXIT_UNFINISHED)
+
+
+@app.command()
 def init(path: Annotated[Path, typer.Argument(help="The file to write.")] = Path("job.yaml")) -> None:
     """Write a commented job file to start from."""
     with _reporting():

@@ -43,9 +43,9 @@ def search(source: Source, region: shapely.Geometry, months: Sequence[Month], ne
         for asset in inventory.scenes[0].assets.values() if inventory.scenes else ():
             check_credentials(asset, network)
     except ReadError as error:
-        raise ReadError(f"sources.{source.kind}: {error}. {_alternatives(source)}", error.status) from None
+        raise ReadError(f"sources.{source.kind}: {error}. {alternatives(source)}", error.status) from None
     except SourceError as error:
-        raise SourceError(f"sources.{source.kind}: {error} {_alternatives(source)}") from None
+        raise SourceError(f"sources.{source.kind}: {error} {alternatives(source)}") from None
     return inventory
 
 
@@ -147,10 +147,10 @@ def nothing_usable(
             f"There are no scenes of {origin} for the region [{box}]{period}. "
             "Check the period, and that the region is west, south, east, north."
         )
-    return SourceError(f"sources.{source.kind}: {finding} {_alternatives(source)}")
+    return SourceError(f"sources.{source.kind}: {finding} {alternatives(source)}")
 
 
-def _alternatives(source: Source) -> str:
+def alternatives(source: Source) -> str:
     return (
         WEATHER_ALTERNATIVES if source.kind == "weather" else f"To do without this source, set `{source.kind}: null`."
     )

@@ -18,10 +18,10 @@ import rasterio
 import shapely
 import xarray as xr
 from numpy.typing import NDArray
-from rasterio.transform import Affine, array_bounds
+from rasterio.transform import Affine, array_bounds, xy
 
 from prestomap.pipeline.demo.landscape import NAMES, Landscape, smooth_noise
-from prestomap.pipeline.grid import Zone
+from prestomap.pipeline.grid import METRES, Zone
 from prestomap.stac.bands import OPTICAL, RADAR, SCL
 from prestomap.stac.months import Month
 from prestomap.stac.raster import transformer
@@ -29,7 +29,7 @@ from prestomap.stac.raster import transformer
 Json = dict[str, Any]
 
 _TEN_METRE_BANDS = ("B02", "B03", "B04", "B08")
-_SHADOW_PIXELS = (-9, -6)
+_SHADOW_PIXELS = (9, 6)
 _LOOKS = 4.4
 _COG = "image/tiff; application=geotiff; profile=cloud-optimized"
 
@@ -73,7 +73,8 @@ def label_pixels(land: Landscape, count: int) -> tuple[NDArray[np.intp], ...]:
 def write_labels(path: Path, land: Landscape, pixels: tuple[NDArray[np.intp], ...]) -> None:
     """A CSV of pixels with their `cover` and `biomass`."""
     rows, columns = pixels
-    lon, lat = transformer(land.epsg, 4326).transform(*(land.transform * (columns + 0.5, rows + 0.5)))
+    x, y = xy(land.transform, rows, columns)
+    lon, lat = transformer(land.epsg, 4326).transform(x, y)
     truth = {"cover": np.array(NAMES)[land.cover[rows, columns]], "biomass": land.biomass[rows, columns].round(2)}
     pd.DataFrame({"lon": lon.round(7), "lat": lat.round(7), **truth}).to_csv(path, index=False)
 
@@ -96,7 +97,8 @@ def _optical(folder: Path, land: Landscape, time: datetime) -> Json:
     # Above 0 is cloud. Its thin rim escapes the classification, as it does in real scenes.
     thickness = sky - np.float32(rng.normal(0.55 - 0.45 * winter, 1.1))
     opacity = ((thickness + 0.08) * 2.5).clip(0, 1)
-    shadow = np.roll(thickness > 0, _SHADOW_PIXELS, (0, 1))
+    down, across = _SHADOW_PIXELS
+    shadow = np.pad(thickness > 0, ((0, down), (0, across)), "edge")[down:, across:]
     light = np.where(shadow, np.float32(0.4), np.float32(rng.normal(1, 0.02)))
 
     name = f"S2_{time:%Y%m%d}"
@@ -140,7 +142,7 @@ def _weather(folder: Path, land: Landscape, months: Sequence[Month]) -> Json:
     shape = len(days), len(latitude), len(longitude)
     # Each day has its own seed, so that a longer catalogue repeats a shorter one's days.
     chance = np.array([np.random.default_rng([land.seed, day.toordinal()]).standard_normal(2) for day in days]).T
-    season = -np.cos(2 * np.pi * (days.dayofyear.to_numpy() - 20) / 365)
+    season = -np.cos(2 * np.pi * (days.day_of_year.to_numpy() - 20) / 365)
     series = {"t2m": (284 + 8 * season + 2 * chance[0], "K"), "tp": (5 * np.maximum(chance[1], 0), "mm day-1")}
     variables = {
         name: (("time", "latitude", "longitude"), np.broadcast_to(values[:, None, None], shape), {"units": units})
@@ -156,12 +158,13 @@ def _weather(folder: Path, land: Landscape, months: Sequence[Month]) -> Json:
 
 def _halve(values: NDArray[Any]) -> NDArray[Any]:
     even = np.pad(values, [(0, size % 2) for size in values.shape], "edge")
-    return (even[::2, ::2] + even[1::2, ::2] + even[::2, 1::2] + even[1::2, 1::2]) / 4
+    return np.asarray((even[::2, ::2] + even[1::2, ::2] + even[::2, 1::2] + even[1::2, 1::2]) / 4)
 
 
 def _write_cog(folder: Path, name: str, land: Landscape, values: NDArray[Any]) -> Json:
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    transform = land.transform * Affine.scale(1 if values.shape == land.shape else 2)
+    metres = METRES if values.shape == land.shape else 2 * METRES
+    transform = Affine(metres, 0, land.transform.c, 0, -metres, land.transform.f)
     layout = {"height": values.shape[0], "width": values.shape[1], "count": 1, "dtype": values.dtype}
     options = {"compress": "deflate", "level": 1, "predictor": "yes", "blocksize": 512, "overviews": "none"}
     with rasterio.open(folder / name, "w", "COG", crs=land.epsg, transform=transform, **layout, **options) as file:

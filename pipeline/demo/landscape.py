@@ -81,7 +81,7 @@ class Landscape:
         self._parcel = np.where(relief > hills, count, np.where(relief < shore, count + 1, fields))
         self.cover: NDArray[np.uint8] = self._kinds[self._parcel]
 
-        self._covers: Any = np.rec.fromrecords(list(COVERS.values()), names=Cover._fields)[self._kinds]
+        self._covers: Any = Cover(*(np.array(field)[self._kinds] for field in zip(*COVERS.values(), strict=True)))  # type: ignore[arg-type]
         self._delay = rng.normal(0, 7, (2, count + 2))
         self._winter_cover = np.isin(self._kinds, (2, 3)) * (rng.random(count + 2) < 0.3) * 0.45
         self._brightness = rng.uniform(0.75, 1.2, count + 2)
@@ -116,7 +116,7 @@ class Landscape:
         green = covers.rest + (covers.peak - covers.rest) * (rise - fall) + self._winter_cover * (not 75 < number < 300)
         mown = (self._kinds == NAMES.index("grass")) & (120 < number < 280)
         regrowth = ((number + 5 * self._delay[0]) % _MOWING_DAYS) / _MOWING_DAYS
-        return np.where(mown, green * (0.6 + 0.4 * regrowth**0.5), green)
+        return np.asarray(green * np.where(mown, 0.6 + 0.4 * regrowth**0.5, 1))
 
 
 def _fields(rng: np.random.Generator, shape: tuple[int, int], scale: float) -> tuple[NDArray[np.int32], int]:

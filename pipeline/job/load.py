@@ -15,6 +15,8 @@ from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Job
 from prestomap.stac.network import redact
 
+JobLike = Job | str | Path
+
 _LARGEST_BYTES = 1_000_000
 
 
@@ -36,6 +38,10 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def as_job(job: JobLike) -> Job:
+    return job if isinstance(job, Job) else load_job(job)
 
 
 def load_job(path: str | Path) -> Job:

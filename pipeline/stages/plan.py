@@ -13,6 +13,7 @@ from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.region import read_region
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.read import Labels, read_labels
+from prestomap.pipeline.progress import counted
 from prestomap.pipeline.stages import search
 from prestomap.pipeline.stages.units import Units
 from prestomap.pipeline.stores.cube import CUBE
@@ -67,7 +68,12 @@ def check(job: Job, with_model: bool) -> Checked:
 
 def make_plan(checked: Checked, refresh: search.Refresh) -> Plan:
     job, grid, output = checked.job, checked.grid, checked.output
-    log.info("plan: %d tiles of %d pixels in %s", len(grid), grid.size, ", ".join(zone.name for zone in grid.extents))
+    log.info(
+        "plan: %s of %d pixels in %s",
+        counted(len(grid), "tile"),
+        grid.size,
+        ", ".join(zone.name for zone in grid.extents),
+    )
     searches = search.search(job, grid, output, refresh)
     search.report(searches.found)
     kept = (output.read_json(f"{CUBE}/zarr.json") or {}).get("attributes", {}).get(DIRECTIONS, {})

@@ -13,7 +13,7 @@ import shapely
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, Grid, Zone
 from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.progress import tally
+from prestomap.pipeline.progress import counted, tally
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.stac import footprint, inventory
 from prestomap.stac.bands import Kind
@@ -161,7 +161,10 @@ class _Summary:
 def report(found: Mapping[Kind, Mapping[str, Any]]) -> None:
     for kind, summary in found.items():
         log.info(
-            "%s: %d %s of %s", kind, summary["scenes"], "months" if kind == "weather" else "scenes", summary["origin"]
+            "%s: %s of %s",
+            kind,
+            counted(summary["scenes"], "month" if kind == "weather" else "scene"),
+            summary["origin"],
         )
         if summary["empty_months"]:
             log.warning(

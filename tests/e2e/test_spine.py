@@ -113,9 +113,9 @@ def test_a_region_can_grow_but_not_shrink(farm, done, tmp_path):
 
 
 def test_a_pixel_that_no_satellite_saw_gets_no_class(farm, tmp_path):
-    month = {"start": "2023-04", "months": 1}
+    month = {"start": "2023-06", "months": 1}
     sources = farm.sources("s2", "dem")
-    sources["s2"]["cloud_buffer"] = 60
+    sources["s2"]["exclude"] = ["S2_20230605", "S2_20230615"]
     pipeline.run(farm.job(tmp_path, period=month, sources=sources, maps={"cover": farm.map()}))
     clear = farm.read(tmp_path / "out/cube.zarr").s2_count[0] > 0
     assert 0 < clear.mean() < 1

@@ -1,0 +1,107 @@
+"""Tiny scenes with chosen numbers, read through the ordinary search and composite."""
+
+import json
+import warnings
+
+import numpy as np
+import pyproj
+import rasterio
+import shapely
+import xarray as xr
+from rasterio.transform import Affine
+
+from prestomap.stac import bands, inventory
+from prestomap.stac.item import Item
+from prestomap.stac.months import Month
+from prestomap.stac.raster import Target
+from prestomap.stac.settings import Network, OpticalSource, RadarSource, WeatherSource
+from prestomap.stac.sources import optical, radar, weather, weather_grid
+
+EPSG, LEFT, TOP = 32631, 500_000, 5_600_000
+HERE = shapely.box(2.9, 50.4, 3.1, 50.6)
+NETWORK = Network(attempts=3, backoff=0, timeout=5)
+
+
+def write_raster(path, values, epsg=EPSG, left=LEFT, top=TOP, size=10, nodata=None):
+    values, (across, down) = np.atleast_2d(values), np.broadcast_to(size, 2)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shape = {"height": values.shape[0], "width": values.shape[1], "count": 1, "dtype": values.dtype}
+    with rasterio.open(
+        path, "w", "GTiff", crs=epsg, transform=Affine(across, 0, left, 0, -down, top), nodata=nodata, **shape
+    ) as file:
+        file.write(values, 1)
+    return {"href": str(path)}
+
+
+def item(name, assets, time="2020-06-10T10:00:00Z", outline=HERE, **properties):
+    geometry = shapely.geometry.mapping(outline)
+    return {
+        "type": "Feature",
+        "id": name,
+        "geometry": geometry,
+        "assets": assets,
+        "properties": {"datetime": time} | properties,
+    }
+
+
+def optical_item(folder, name, numbers, classes=4, baseline="02.12", grid=(), **fields):
+    """In the Planetary Computer's layout, with the same numbers in every band."""
+    band = write_raster(folder / f"{name}.tif", np.array(numbers, "uint16"), *grid)
+    mask = write_raster(folder / f"{name}-scl.tif", np.broadcast_to(classes, np.shape(numbers)).astype("uint8"), *grid)
+    return item(
+        name, dict.fromkeys(bands.OPTICAL, band) | {"SCL": mask}, **{"s2:processing_baseline": baseline} | fields
+    )
+
+
+def radar_item(folder, name, power, direction="ascending", **fields):
+    asset = write_raster(folder / f"{name}.tif", np.array(power, "float32"), nodata=-32768)
+    return item(name, {"vv": asset, "vh": asset}, **{"sat:orbit_state": direction} | fields)
+
+
+def scenes_of(items, source):
+    return inventory.harmonise([Item(each, "/") for each in items], source)[0]
+
+
+def target(*shape):
+    return Target.grid(EPSG, LEFT, TOP, shape if len(shape) == 2 else (1, *shape))
+
+
+def red(items, *shape, **settings):
+    source = OpticalSource(**settings)
+    return optical.composite(scenes_of(items, source), target(*shape), NETWORK, source.cloud_buffer)["B04"].squeeze()
+
+
+def decibels(items, width, **settings):
+    everywhere = {"ascending": np.ones((1, width), bool)}
+    return radar.composite(scenes_of(items, RadarSource(**settings)), target(width), NETWORK, everywhere)["VV"][0]
+
+
+def lonlat(grid):
+    return pyproj.Transformer.from_crs(grid.epsg, 4326, always_xy=True).transform(*np.meshgrid(grid.x, grid.y))
+
+
+def write_catalog(folder, items):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "catalog.json").write_text(json.dumps({"type": "FeatureCollection", "features": items}))
+    return str(folder / "catalog.json")
+
+
+def write_weather(path, times, latitude=(51, 50.5, 50), longitude=(2.5, 3, 3.5), **variables):
+    """A CF store. Each variable is (values that broadcast to time, latitude and longitude; units)."""
+    axes = {"time": times, "lat": list(latitude), "lon": list(longitude)}
+    shape = [len(axis) for axis in axes.values()]
+    arrays = {
+        name: (list(axes), np.broadcast_to(values, shape).astype("float32"), {"units": units})
+        for name, (values, units) in variables.items()
+    }
+    with warnings.catch_warnings(action="ignore"):
+        xr.Dataset(arrays, axes).to_zarr(path, zarr_format=2)
+    return str(path)
+
+
+def month_of_weather(month="2020-06", region=HERE, network=NETWORK, **settings):
+    """The month's cells round the region, their axes, and the notes on what was missing."""
+    found = inventory.search(WeatherSource(**settings), region, [Month.parse(month)], network)
+    cells = weather_grid.around(found.axes, region.bounds)
+    reduced = weather.composite(found.scenes, Month.parse(month), [cells], network)
+    return reduced.areas[0], cells, reduced.notes
