@@ -1,1 +1,20 @@
-"""Presto and the heads that sit on it: arrays in, arrays out."""
+"""Presto, METEOR and the heads that sit on them: arrays in, arrays out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prestomap.models.api import Predictor, Presto
+    from prestomap.models.errors import ModelError
+    from prestomap.models.inputs import images_from_arrays, series_from_arrays, series_from_xarray
+
+__all__ = ["ModelError", "Predictor", "Presto", "images_from_arrays", "series_from_arrays", "series_from_xarray"]
+
+_HOMES = {"ModelError": "errors", "Predictor": "api", "Presto": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, since torch takes seconds."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'inputs')}"), name)

@@ -1,6 +1,7 @@
 """Pixel timeseries in physical units, and the channels that they hold."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,36 @@ class Series:
 
     def ndvi(self) -> NDArray[np.float32]:
         """(pixel, step) NDVI: 0 where the bands' sum is not positive, and missing where either band is."""
-        red, nir = np.moveaxis(self.channels(("B04", "B08")), -1, 0)
+        red, nir = (self.values[..., CHANNELS.index(band)] for band in ("B04", "B08"))
         total = nir + red
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(total <= 0, 0, (nir - red) / total).astype(np.float32)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Series"]) -> "Series":
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Images:
+    """Images of equally many `pixels`. The series holds them image after image."""
+
+    series: Series
+    pixels: int
+
+    def __len__(self) -> int:
+        return len(self.series) // self.pixels
+
+    def __getitem__(self, images: slice | NDArray[Any]) -> "Images":
+        return Images(self.series[np.arange(len(self.series)).reshape(-1, self.pixels)[images].ravel()], self.pixels)
+
+    @property
+    def latlon(self) -> NDArray[np.floating[Any]]:
+        return self.series.latlon[:: self.pixels]
+
+    def pool(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        """(image, 2 x feature) from (pixel, feature): the mean and the deviation. A single pixel stays as it is."""
+        if self.pixels == 1:
+            return features
+        by_image = np.ma.masked_invalid(features.reshape(len(self), self.pixels, -1))
+        return np.hstack([by_image.mean(1).filled(np.nan), by_image.std(1).filled(np.nan)]).astype(np.float32)

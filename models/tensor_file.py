@@ -18,7 +18,7 @@ Arrays = dict[str, NDArray[Any]]
 
 def pack(kind: str, arrays: Mapping[str, NDArray[Any]], description: Mapping[str, Any]) -> bytes:
     header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **description}, sort_keys=True)
-    return safetensors.numpy.save({key: np.ascontiguousarray(value) for key, value in arrays.items()}, {_KEY: header})
+    return safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in arrays.items()}, {_KEY: header})
 
 
 def unpack(kind: str, content: bytes, name: str) -> tuple[Arrays, dict[str, Any]]:
@@ -35,3 +35,11 @@ def unpack(kind: str, content: bytes, name: str) -> tuple[Arrays, dict[str, Any]
     if (version := description.pop("format_version")) > FORMAT_VERSION:
         raise ModelError(f"{name} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade prestomap.")
     return arrays, description
+
+
+def nest(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    return {f"{prefix}.{key}": value for key, value in arrays.items()}
+
+
+def below(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    return {key.removeprefix(f"{prefix}."): value for key, value in arrays.items() if key.startswith(f"{prefix}.")}

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from prestomap.models.embed import Embedder
 from prestomap.models.errors import ModelError
+from prestomap.models.presto.embed import Embedder
+from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series
-from prestomap.models.weights import Weights
 from tests.support.golden import golden_series, lowest_cosine
 
 

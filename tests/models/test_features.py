@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prestomap.models import series
-from prestomap.models.features import bridge_gaps
+from prestomap.models.heads.features import bridge_gaps
 from prestomap.stac import bands
 
 
@@ -20,4 +20,6 @@ def test_gaps_are_bridged_as_numpy_interpolates(seed, steps, share):
         known = np.isfinite(row).nonzero()[0]
         return np.interp(np.arange(steps), known, row[known]) if len(known) else row.astype(float)
 
-    np.testing.assert_allclose(bridge_gaps(values), np.apply_along_axis(interpolate, 1, values), atol=1e-6)
+    expected = np.apply_along_axis(interpolate, 1, values)
+    bridge_gaps(values.transpose(1, 0, 2))
+    np.testing.assert_allclose(values, expected, atol=1e-6)

@@ -7,7 +7,7 @@ import torch
 
 from prestomap.models.downloads import Download
 from prestomap.models.errors import ModelError
-from prestomap.models.weights import Weights
+from prestomap.models.presto.weights import Weights
 from tests.support.servers import closed_port, serve_folder
 
 

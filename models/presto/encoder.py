@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prestomap.models.series import MAX_STEPS, NO_LANDCOVER
-from prestomap.models.tokens import (
+from prestomap.models.presto.tokens import (
     GROUPS,
     INPUTS,
     LANDCOVER_GROUP,
@@ -18,6 +17,7 @@ from prestomap.models.tokens import (
     position_codes,
     slot_layout,
 )
+from prestomap.models.series import MAX_STEPS, NO_LANDCOVER
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,11 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.width, 3 * config.width)
         self.proj = nn.Linear(config.width, config.width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, real: Tensor | None) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(query, key, value)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, None if real is None else real[:, None, None]
+        )
         projected: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
         return projected
 
@@ -59,9 +61,9 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(config.width)
         self.mlp = Mlp(config)
 
-    def forward(self, tokens: Tensor, pool: bool = False) -> Tensor:
-        """Transform (pixel, token, width). With `pool`, return the result's mean over tokens."""
-        tokens = tokens + self.attn(self.norm1(tokens))
+    def forward(self, tokens: Tensor, real: Tensor | None = None, pool: bool = False) -> Tensor:
+        """Transform (pixel, token, width), attending only to `real` tokens. With `pool`, return the mean token."""
+        tokens = tokens + self.attn(self.norm1(tokens), real)
         hidden = functional.gelu(self.mlp.fc1(self.norm2(tokens)))
         if pool:  # The mean commutes with a linear map, so fc2 can run once for a pixel, not once for a token.
             tokens, hidden = tokens.mean(1), hidden.mean(1)
@@ -97,40 +99,55 @@ class Encoder(nn.Module):
             "slot_group": group,
             "slot_step": step,
             "group_inputs": torch.arange(LOCATION_GROUP + 1)[:, None] == torch.tensor(reader),
-            "month_code": month_codes(width // 4),
-            "position_code": position_codes(MAX_STEPS, width // 2),
+            "month_code": functional.pad(month_codes(width // 4), (0, 3 * width // 4)),
+            "position_code": functional.pad(position_codes(MAX_STEPS, width // 2), (width // 2, 0)),
         }.items():
             self.register_buffer(name, table, persistent=False)
 
-        for module in self.modules():
-            if isinstance(module, nn.Linear):
-                nn.init.xavier_uniform_(module.weight)
-                nn.init.zeros_(module.bias)
+        initialise(self)
+
+    def input_weights(self) -> Tensor:
+        """(width, 20): what each of the 17 channels and the 3 coordinates of the location adds to its token."""
+        return torch.cat([layer.get_parameter("weight") for layer in self._input_layers()], dim=1)
+
+    def offsets(self) -> Tensor:
+        """(kind, width): the bias and code of each group, then those of each land-cover class."""
+        *biases, location = (layer.get_parameter("bias") for layer in self._input_layers())
+        codes = functional.pad(self.channel_embed.weight, (self.config.width // 4, self.config.width // 2))
+        groups = torch.stack([*biases, torch.zeros_like(location)]) + codes
+        return torch.cat([groups, location[None], self.dw_embed.weight + codes[LANDCOVER_GROUP]])
+
+    def _input_layers(self) -> list[nn.Module]:
+        return [*self.eo_patch_embed.values(), self.latlon_embed]
 
     def tokenise(self, inputs: Inputs, slots: Tensor) -> Tensor:
         """(pixel, token, width) for the given (pixel, token) places in `slot_layout`, and for no others."""
         group, step = self.slot_group[slots], self.slot_step[slots]
         pixel = torch.arange(len(slots), device=slots.device)[:, None]
-        layers = [*self.eo_patch_embed.values(), self.latlon_embed]
 
         # A token sees only its own group's channels, so one product applies every group's linear map.
         row = torch.cat([inputs.values[pixel, step], inputs.location[:, None].expand(-1, slots.shape[1], -1)], dim=-1)
-        weight = torch.cat([layer.get_parameter("weight") for layer in layers], dim=1)
-        tokens = functional.linear(torch.where(self.group_inputs[group], row, 0), weight)
-
-        # What is added to that: the bias or the land-cover class, then the month, group and position codes.
-        biases = [layer.get_parameter("bias") for layer in layers]
-        offsets = torch.cat(
-            [torch.stack([*biases[:-1], torch.zeros_like(biases[0]), biases[-1]]), self.dw_embed.weight]
+        tokens = functional.linear(
+            torch.where(self.group_inputs[group], row.nan_to_num(0, 0, 0), 0), self.input_weights()
         )
-        offset = torch.where(group == LANDCOVER_GROUP, LOCATION_GROUP + 1 + inputs.landcover[pixel, step], group)
+
+        kind = torch.where(group == LANDCOVER_GROUP, LOCATION_GROUP + 1 + inputs.landcover[pixel, step], group)
         timed = (group != TERRAIN_GROUP) & (group != LOCATION_GROUP)
-        codes = [
-            _look_up(self.month_code, inputs.months[pixel, step], timed),
-            _look_up(self.channel_embed.weight, group, group != LOCATION_GROUP),
-            _look_up(self.position_code, step, timed),
-        ]
-        return tokens + functional.embedding(offset, offsets) + torch.cat(codes, dim=-1)
+        codes = self.month_code[inputs.months[pixel, step]] + self.position_code[step]
+        return tokens + functional.embedding(kind, self.offsets()) + codes * timed[..., None]
+
+    def padded(self, inputs: Inputs, visible: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For training, on pixels with any (pixel, slot) tokens `visible`.
+
+        Returns (pixel, token, width) before the final norm, and (pixel, token) slots and which of them are real.
+        """
+        slots = visible.byte().argsort(dim=1, descending=True, stable=True)[:, : int(visible.sum(1).max())]
+        real = visible.gather(1, slots)
+        with torch.autocast(slots.device.type, enabled=False):
+            tokens = self.tokenise(inputs, slots)
+        for block in self.blocks:
+            tokens = block(tokens, real)
+        return tokens, slots, real
 
     def forward(self, inputs: Inputs, slots: Tensor) -> Tensor:
         """(pixel, width) embeddings of pixels that all have the same number of tokens.
@@ -144,6 +161,8 @@ class Encoder(nn.Module):
         return embedding
 
 
-def _look_up(table: Tensor, rows: Tensor, wanted: Tensor) -> Tensor:
-    """Rows of a table, or zeros where they are not wanted."""
-    return functional.embedding(torch.where(wanted, rows, len(table)), functional.pad(table, (0, 0, 0, 1)))
+def initialise(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.xavier_uniform_(module.weight)
+            nn.init.zeros_(module.bias)

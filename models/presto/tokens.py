@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from prestomap.models.modules import to_device
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, OPTICAL, RADAR, TERRAIN, WEATHER, Series
 
 INPUTS = (*CHANNELS, "NDVI")
@@ -54,18 +54,21 @@ class Inputs(NamedTuple):
 
     @classmethod
     def of(cls, series: Series, device: torch.device | str = "cpu") -> "Inputs":
-        centre, scale = np.array([NORMALISATION.get(name, (0, 1)) for name in INPUTS], np.float32).T
-        values = (np.concatenate([series.values, series.ndvi()[..., None]], axis=-1) - centre) / scale
-        lat, lon = np.radians(series.latlon.astype(np.float64)).T
-        location = np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)], axis=-1)
-        return cls(
-            torch.tensor(values, dtype=torch.float32, device=device),
-            torch.tensor(series.landcover, dtype=torch.long, device=device),
-            torch.tensor(series.months, dtype=torch.long, device=device),
-            torch.tensor(location, dtype=torch.float32, device=device),
-        )
+        values = to_device(series.values, torch.float32, device)
+        cover, months = (to_device(codes, torch.long, device) for codes in (series.landcover, series.months))
+        return cls.from_physical(values, cover, months, to_device(series.latlon, torch.float64, device))
 
-    def take(self, pixels: Tensor) -> "Inputs":
+    @classmethod
+    def from_physical(cls, values: Tensor, landcover: Tensor, months: Tensor, latlon: Tensor) -> "Inputs":
+        """From tensors that hold what the fields of a `Series` hold."""
+        red, nir = values[..., CHANNELS.index("B04")], values[..., CHANNELS.index("B08")]
+        ndvi = torch.where(nir + red <= 0, 0, (nir - red) / (nir + red))
+        centre, scale = values.new_tensor([NORMALISATION.get(name, (0, 1)) for name in INPUTS]).T
+        lat, lon = latlon.deg2rad().T
+        location = torch.stack([lat.cos() * lon.cos(), lat.cos() * lon.sin(), lat.sin()], dim=-1).float()
+        return cls((torch.cat([values, ndvi[..., None]], dim=-1) - centre) / scale, landcover, months, location)
+
+    def take(self, pixels: Tensor | slice) -> "Inputs":
         return Inputs(*(part[pixels] for part in self))
 
     def present(self) -> Tensor:

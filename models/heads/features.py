@@ -1,0 +1,42 @@
+"""What a head sees of a pixel beside its embedding: its series, with the gaps bridged."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prestomap.models.series import OPTICAL, RADAR, TERRAIN, Series
+
+Features = NDArray[np.float32]
+
+
+def series_features(series: Series) -> Features:
+    """(pixel, feature): radar, optical bands and NDVI step by step, then terrain.
+
+    A channel that a pixel never has stays NaN. Weather reaches the head only through the embedding: one value covers
+    kilometres, so on its own it would tell the head little but which labels are near.
+    """
+    steps, timed = series.values.shape[1], len(RADAR + OPTICAL)
+    features = np.empty((steps * (timed + 1) + len(TERRAIN), len(series)), np.float32)
+    by_step = features[: -len(TERRAIN)].reshape(steps, timed + 1, len(series))
+    by_step[:, :timed] = series.values[..., :timed].transpose(1, 2, 0)
+    by_step[:, timed] = series.ndvi().T
+    bridge_gaps(by_step)
+    features[-len(TERRAIN) :] = series.values[:, 0, -len(TERRAIN) :].T
+    return features.T
+
+
+def bridge_gaps(values: Features) -> None:
+    """Interpolate (step, ...) linearly over steps, in place, holding the first and last known values.
+
+    Filling a cloudy month from the pixel's own neighbouring months keeps the shapes of clouds out of the map.
+    """
+    missing = ~np.isfinite(values)
+    ahead, distance = np.where(missing, np.float32(np.nan), values), missing.astype(np.float32)
+    for step in range(len(values) - 2, -1, -1):
+        np.copyto(ahead[step], ahead[step + 1], where=missing[step])
+        distance[step] *= distance[step + 1] + 1
+    values[0] = ahead[0]
+    for step in range(1, len(values)):
+        if missing[step].any():
+            behind = values[step - 1]
+            change = (ahead[step] - behind) / (distance[step] + 1)
+            np.copyto(values[step], np.where(np.isnan(change), behind, behind + change), where=missing[step])

@@ -1,0 +1,70 @@
+"""What every torch model here needs: seeds, precision, and weights as plain arrays."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from prestomap.models.errors import ModelError
+from prestomap.models.tensor_file import Arrays
+
+Precision = Literal["auto", "float32", "bfloat16"]
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
+    if precision != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[precision]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        features = torch.cpu.get_capabilities()
+        native = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def mixed(precision: Precision, device: torch.device) -> torch.autocast:
+    """Matrix products in the chosen precision, with weights and their updates in float32."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=choose_dtype(precision, device) == torch.bfloat16)
+
+
+def to_device(array: NDArray[Any], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    """A contiguous copy. To a GPU it goes through pinned memory, and does not wait."""
+    pinned = torch.device(device).type == "cuda"
+    staged = torch.empty(array.shape, dtype=dtype, pin_memory=pinned)
+    np.copyto(staged.numpy(), array, casting="unsafe")
+    return staged.to(device, non_blocking=pinned)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch's CPU generator, and leave the caller's own sequence as it was."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def arrays_of(module: nn.Module) -> Arrays:
+    return {key: value.detach().cpu().numpy().copy() for key, value in module.state_dict().items()}
+
+
+def loaded(module: Module, arrays: Arrays) -> Module:
+    module.load_state_dict({key: torch.tensor(value) for key, value in arrays.items()})
+    return module
+
+
+def read_state_dict(path: Path) -> Arrays:
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: value.detach().float().numpy() for key, value in state.items()}
+    except Exception as error:  # torch raises half a dozen unrelated types for a damaged file.
+        raise ModelError(
+            f"{path} is corrupt, or is not a plain state dict ({type(error).__name__}). "
+            "Replace the file, or name other `weights`."
+        ) from error

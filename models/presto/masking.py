@@ -1,0 +1,56 @@
+"""Which tokens pre-training hides, for a whole batch at once."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from prestomap.models.presto.tokens import LOCATION_GROUP, TERRAIN_GROUP, slot_layout
+
+Strategy = Literal["tokens", "groups", "steps", "contiguous"]
+STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+
+
+def hide(
+    present: Tensor,
+    steps: int,
+    generator: torch.Generator,
+    ratio: float = 0.75,
+    strategies: Sequence[Strategy] = STRATEGIES,
+) -> Tensor:
+    """(pixel, slot): `ratio` of the tokens that each pixel has, rounded down, and never its location.
+
+    Each pixel draws a strategy. It hides whole groups, or whole steps, in a random order for as long as they fit.
+    Random tokens make up the rest.
+    """
+    pixels, device = len(present), present.device
+    group, step = slot_layout(steps).to(device)
+
+    def draw(columns: int) -> Tensor:
+        return torch.rand(pixels, columns, generator=generator, device=device)
+
+    eligible = present & (group != LOCATION_GROUP)
+    budget = (eligible.sum(1, keepdim=True) * ratio + 1e-4).long()
+    timed = eligible & (group != TERRAIN_GROUP)
+    whole = {
+        "tokens": torch.zeros_like(present),
+        "groups": _leading_units(eligible, group, draw(LOCATION_GROUP + 1), budget),
+        "steps": _leading_units(timed, step, draw(steps), budget),
+        # The steps nearest to a random moment are always a run.
+        "contiguous": _leading_units(
+            timed, step, (torch.arange(steps, device=device) + 0.5 - draw(1) * steps).abs(), budget
+        ),
+    }
+    choice = (draw(1)[:, 0] * len(strategies)).long().clamp(max=len(strategies) - 1)
+    chosen = torch.stack([whole[name] for name in strategies])[choice, torch.arange(pixels, device=device)]
+    priority = torch.where(eligible, draw(present.shape[1]) - 2 * chosen, 2)
+    return torch.lt(priority.argsort(1).argsort(1), budget)
+
+
+def _leading_units(tokens: Tensor, unit: Tensor, priority: Tensor, budget: Tensor) -> Tensor:
+    """The tokens of as many whole units, in order of priority, as the budget holds."""
+    sizes = torch.zeros_like(priority, dtype=torch.long).index_add_(1, unit, tokens.long())
+    order = priority.argsort(1)
+    fits = torch.zeros_like(sizes, dtype=torch.bool).scatter(1, order, sizes.gather(1, order).cumsum(1) <= budget)
+    return tokens & fits[:, unit]
