@@ -1,6 +1,7 @@
 """Search one source, and harmonise what it has for a region and a period."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import shapely
@@ -8,7 +9,7 @@ import shapely
 from prestomap.stac import footprint
 from prestomap.stac.access import check_credentials
 from prestomap.stac.bands import WEATHER
-from prestomap.stac.catalog import Catalog
+from prestomap.stac.catalog import Catalog, Span
 from prestomap.stac.errors import ReadError, SourceError, UnusableItemError
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
@@ -37,7 +38,10 @@ WEATHER_ALTERNATIVES = (
 
 
 def search(source: Source, region: shapely.Geometry, months: Sequence[Month], network: Network) -> Inventory:
-    """Everything usable that a source has, which may be nothing. An error says what to do instead."""
+    """Everything usable that a source has for some ascending months, which may be nothing.
+
+    An error says what to do instead.
+    """
     try:
         inventory = _search(source, region, months, network)
         for asset in inventory.scenes[0].assets.values() if inventory.scenes else ():
@@ -97,7 +101,7 @@ def _search(source: Source, region: shapely.Geometry, months: Sequence[Month], n
         else:
             scenes, unusable = harmonise(items, source.model_copy(update={"collection": collection}))
             left_out |= unusable
-    ordered = tuple(sorted(scenes, key=lambda scene: (scene.time, scene.id)))
+    ordered = tuple(sorted(scenes, key=lambda scene: (scene.time, scene.id, *scene.assets)))
     return Inventory(kind=source.kind, origin=redact(origin), scenes=ordered, left_out=left_out, axes=axes)
 
 
@@ -117,13 +121,16 @@ def _items(
     """The items that touch the region and the period, whatever else the catalogue returns, and the unreadable ones."""
     if source.kind == "dem":
         region = footprint.wrap(region.buffer(_TERRAIN_MARGIN_DEGREES, join_style="mitre"))
-    start, end = months[0].start, months[-1].end
+    runs = [list(run) for _, run in groupby(months, lambda month: month - months[0] - months.index(month))]
+    spans = [(run[0].start, run[-1].end) for run in runs]
+    asked: Sequence[Span | None] = [None] if source.kind in TIMELESS else spans
     shapely.prepare(region)
     items, unreadable = [], {}
-    for item in catalog.items(collection, region, None if source.kind in TIMELESS else (start, end)):
+    for item in {item.id: item for span in asked for item in catalog.items(collection, region, span)}.values():
         try:
             first, last = item.span if source.kind == "weather" else (item.time, item.time)
-            if (source.kind in TIMELESS or (first < end and last >= start)) and region.intersects(item.footprint):
+            timely = source.kind in TIMELESS or any(first < end and last >= start for start, end in spans)
+            if timely and region.intersects(item.footprint):
                 items.append(item)
         except UnusableItemError as error:
             unreadable[item.id] = str(error)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyproj
@@ -30,6 +30,7 @@ from prestomap.stac.settings import Network
 
 Pixels = NDArray[np.float32]
 Coordinates = tuple[NDArray[np.float64], NDArray[np.float64]]
+Window = tuple[tuple[int, int], tuple[int, int]]
 T = TypeVar("T")
 
 # A centre that lies exactly on an edge between source pixels takes the same one, whatever the rounding.
@@ -41,6 +42,17 @@ def transformer(source: int | str, target: int | str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
+class Lookup(NamedTuple):
+    """A window of a file, and each target pixel's place in it once it has a rim of one pixel for all that is beyond.
+
+    Where the file's axes are the target's, `rows` is (y, 1) and `columns` is (1, x).
+    """
+
+    window: Window
+    rows: NDArray[np.int32]
+    columns: NDArray[np.int32]
+
+
 class Target:
     """The pixel centres to read values at: every pair of `x` (columns) and `y` (rows) in one CRS."""
 
@@ -48,7 +60,8 @@ class Target:
         self.epsg, self.x, self.y = epsg, x, y
         self.shape = (len(y), len(x))
         self._centres: dict[int | str, Coordinates] = {epsg: (x[None, :], y[:, None])}
-        self._lock = threading.Lock()
+        self._lookups: dict[tuple[Any, ...], Lookup] = {}
+        self._lock = threading.RLock()
 
     @classmethod
     def grid(cls, epsg: int, left: float, top: float, shape: tuple[int, int], resolution: float = 10) -> "Target":
@@ -65,6 +78,18 @@ class Target:
             if crs not in self._centres:
                 self._centres[crs] = transformer(self.epsg, crs).transform(*np.meshgrid(self.x, self.y))
             return self._centres[crs]
+
+    def lookup(self, dataset: rasterio.DatasetReader) -> "Lookup":
+        """Where the centres are in a file. Files on one grid share the answer."""
+        key = dataset.crs.to_wkt(), dataset.transform, dataset.shape
+        with self._lock:
+            if key not in self._lookups:
+                rows, columns = _positions(dataset, self)
+                window = _window(dataset, rows, columns, margin=0)
+                self._lookups[key] = Lookup(
+                    window, *_indices(window, np.floor(rows + _NUDGE), np.floor(columns + _NUDGE))
+                )
+            return self._lookups[key]
 
     def within(self, area: shapely.Geometry) -> NDArray[np.bool_]:
         """Which centres lie in an area of longitude and latitude."""
@@ -119,14 +144,47 @@ def _ask_why(location: Location, network: Network) -> int | None:
     return None
 
 
-def read_nearest(asset: Asset, target: Target, network: Network) -> Pixels:
-    """Physical values of the source pixels that hold the target's centres; NaN at nodata and beyond the file."""
+class Numbers(NamedTuple):
+    """A window as it is stored, which of its pixels hold data, and what makes them physical values."""
 
-    def read(dataset: rasterio.DatasetReader) -> Pixels:
-        rows, columns = _positions(dataset, target)
-        return _Block(dataset, asset, rows, columns, margin=0).at(np.floor(rows + _NUDGE), np.floor(columns + _NUDGE))
+    stored: NDArray[Any]
+    valid: NDArray[np.bool_]
+    scale: float
+    offset: float
+
+    def physical(self) -> Pixels:
+        values = (
+            self.stored if (self.scale, self.offset) == (1, 0) else self.stored * np.float64(self.scale) + self.offset
+        )
+        return np.where(self.valid, values.astype(np.float32, copy=False), np.float32(np.nan))
+
+
+def read_native(asset: Asset, target: Target, network: Network) -> tuple[Numbers, Lookup]:
+    """The source pixels under the target, at their own resolution."""
+
+    def read(dataset: rasterio.DatasetReader) -> tuple[Numbers, Lookup]:
+        lookup = target.lookup(dataset)
+        return _read_window(dataset, asset, lookup.window), lookup
 
     return with_dataset(asset, network, read)
+
+
+def read_nearest(asset: Asset, target: Target, network: Network) -> Pixels:
+    """Physical values of the source pixels that hold the target's centres; NaN at nodata and beyond the file."""
+    numbers, lookup = read_native(asset, target, network)
+    return pick(np.pad(numbers.physical(), 1, constant_values=np.nan), lookup.rows, lookup.columns)
+
+
+def pick(values: NDArray[Any], rows: NDArray[Any], columns: NDArray[Any]) -> NDArray[Any]:
+    """`values[rows, columns]`, by slices where the indices allow it."""
+    if rows.shape[1] > 1 or columns.shape[0] > 1:
+        return np.asarray(values[rows, columns])
+    for axis, index in enumerate((rows[:, 0], columns[0])):
+        if (np.diff(index) == 1).all():
+            values = values[(slice(None),) * axis + (slice(index[0], index[-1] + 1),)]
+        else:
+            values = values.take(index, axis)
+    return values
 
 
 def read_bilinear(asset: Asset, target: Target, network: Network) -> NDArray[np.float64]:
@@ -136,15 +194,16 @@ def read_bilinear(asset: Asset, target: Target, network: Network) -> NDArray[np.
 
     def read(dataset: rasterio.DatasetReader) -> NDArray[np.float64]:
         rows, columns = _positions(dataset, target)
-        block = _Block(dataset, asset, rows, columns, margin=1)
+        window = _window(dataset, rows, columns, margin=1)
+        block = np.pad(_read_window(dataset, asset, window).physical(), 1, constant_values=np.nan)
         result = np.zeros((3, *target.shape))
         top, left = np.floor(rows - 0.5), np.floor(columns - 0.5)
         for row, column in ((top, left), (top, left + 1), (top + 1, left), (top + 1, left + 1)):
-            values = block.at(row, column)
+            values = block[_indices(window, row, column)]
             weight = (1 - abs(rows - 0.5 - row)) * (1 - abs(columns - 0.5 - column)) * np.isfinite(values)
             result[0] += weight * np.nan_to_num(values)
             result[1] += weight
-        result[2] = np.isfinite(block.at(np.floor(rows + _NUDGE), np.floor(columns + _NUDGE)))
+        result[2] = np.isfinite(block[_indices(window, np.floor(rows + _NUDGE), np.floor(columns + _NUDGE))])
         return result
 
     return with_dataset(asset, network, read)
@@ -161,34 +220,29 @@ def _positions(dataset: rasterio.DatasetReader, target: Target) -> Coordinates:
     return np.nan_to_num(rows, nan=-9, posinf=-9, neginf=-9), np.nan_to_num(columns, nan=-9, posinf=-9, neginf=-9)
 
 
-class _Block:
-    """The window of a file under some positions, in physical units, with a rim of NaN for positions beyond it."""
+def _window(dataset: rasterio.DatasetReader, rows: NDArray[Any], columns: NDArray[Any], margin: int) -> Window:
+    (top, bottom), (left, right) = (
+        np.clip(np.floor([at.min() - margin, at.max() + _NUDGE + 1 + margin]), 0, size).astype(int).tolist()
+        for at, size in ((rows, dataset.height), (columns, dataset.width))
+    )
+    return (top, bottom), (left, right)
 
-    def __init__(
-        self, dataset: rasterio.DatasetReader, asset: Asset, rows: NDArray[Any], columns: NDArray[Any], margin: int
-    ) -> None:
-        window = tuple(
-            tuple(int(edge) for edge in np.clip(np.floor([at.min() - margin, at.max() + _NUDGE + 1 + margin]), 0, size))
-            for at, size in ((rows, dataset.height), (columns, dataset.width))
-        )
-        (self.top, bottom), (self.left, right) = window
-        self.values = np.full((bottom - self.top + 2, right - self.left + 2), np.nan, np.float32)
-        if bottom == self.top or right == self.left:
-            return
-        index = asset.band - 1
-        numbers = dataset.read(asset.band, window=window)
-        valid = np.isfinite(numbers)
-        for nodata in {asset.nodata, dataset.nodatavals[index]} - {None}:
-            valid &= numbers != nodata
-        if MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
-            valid &= dataset.read_masks(asset.band, window=window) > 0
-        scale = dataset.scales[index] if asset.scale is None else asset.scale
-        offset = dataset.offsets[index] if asset.offset is None else asset.offset
-        self.values[1:-1, 1:-1] = np.where(valid, numbers * np.float64(scale) + offset, np.nan)
 
-    def at(self, rows: NDArray[Any], columns: NDArray[Any]) -> Pixels:
-        height, width = self.values.shape
-        row = (rows - self.top + 1).clip(0, height - 1).astype(np.intp)
-        column = (columns - self.left + 1).clip(0, width - 1).astype(np.intp)
-        values: Pixels = self.values[row, column]
-        return values
+def _indices(window: Window, rows: NDArray[Any], columns: NDArray[Any]) -> tuple[NDArray[np.int32], ...]:
+    return tuple(
+        (at - first + 1).clip(0, end - first + 1).astype(np.int32)
+        for at, (first, end) in zip((rows, columns), window, strict=True)
+    )
+
+
+def _read_window(dataset: rasterio.DatasetReader, asset: Asset, window: Window) -> Numbers:
+    index, shape = asset.band - 1, [end - first for first, end in window]
+    stored = dataset.read(asset.band, window=window) if all(shape) else np.zeros(shape, dataset.dtypes[index])
+    valid = np.isfinite(stored)
+    for nodata in {each for each in (asset.nodata, dataset.nodatavals[index]) if each is not None}:
+        # A float would make numpy convert the whole window.
+        valid &= stored != (int(nodata) if stored.dtype.kind in "iu" and float(nodata).is_integer() else nodata)
+    if all(shape) and MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
+        valid &= dataset.read_masks(asset.band, window=window) > 0
+    scale = dataset.scales[index] if asset.scale is None else asset.scale
+    return Numbers(stored, valid, scale, dataset.offsets[index] if asset.offset is None else asset.offset)

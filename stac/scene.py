@@ -86,6 +86,7 @@ class Inventory(Frozen):
         origin: The catalogue and collection, in words.
         left_out: The ids of items that were found and are not used, with the reason for each.
         axes: The source's grid, for weather.
+        settings: The caller's own note of what was asked.
     """
 
     kind: Kind
@@ -93,3 +94,4 @@ class Inventory(Frozen):
     scenes: tuple[Scene, ...]
     left_out: dict[str, str] = {}
     axes: Axes | None = None
+    settings: str = ""

@@ -28,6 +28,11 @@ def mostly(condition: NDArray[np.bool_], values: NDArray[Any], fewest: int = FEW
     return bool(known >= fewest and np.count_nonzero(condition) > known / 2)
 
 
+def sparse(values: NDArray[Any]) -> NDArray[Any]:
+    """Enough of a large (y, x) image to judge it by."""
+    return values[:: len(values) // 128 + 1, :: values.shape[1] // 128 + 1]
+
+
 def implausible(kind: bands.Kind, scenes: Iterable[Scene], finding: str) -> SourceError:
     ids = list(dict.fromkeys(scene.id for scene in scenes))
     named = ", ".join(ids[:3]) + (f" and {len(ids) - 3} more" if len(ids) > 3 else "")

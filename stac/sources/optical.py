@@ -6,17 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import distance_transform_edt
 
 from prestomap.stac.bands import OPTICAL, OPTICAL_COUNT, SCL
 from prestomap.stac.errors import SourceError, UnusableItemError
 from prestomap.stac.item import Item
 from prestomap.stac.providers import processing_baseline, reflectance_offset
-from prestomap.stac.raster import Pixels, Target, read_nearest
+from prestomap.stac.raster import Pixels, Target, pick, read_native
 from prestomap.stac.scene import Scene
 from prestomap.stac.settings import Network, OpticalSource
 from prestomap.stac.sources import guards
-from prestomap.stac.sources.passes import group_passes, median_of_passes, naming, readers
+from prestomap.stac.sources.median import Piece, median_of_passes
+from prestomap.stac.sources.passes import group_passes, naming, readers
 
 CLOUD_AND_SHADOW = (3, 8, 9, 10)
 NOT_CLEAR = (0, 1, *CLOUD_AND_SHADOW)
@@ -78,16 +78,16 @@ def composite(scenes: Sequence[Scene], target: Target, network: Network, cloud_b
         clear = {scene.id: mask & target.within(scene.reach) for scene, mask in zip(scenes, masks, strict=True)}
         useful = [scene for scene in scenes if clear[scene.id].any()]
 
-        def read(scene: Scene, band: str) -> Pixels:
+        def read(scene: Scene, band: str) -> Piece | None:
             if band not in scene.assets:
-                return np.full(target.shape, np.nan, np.float32)
+                return None
             with naming(scene):
-                return np.where(clear[scene.id], read_nearest(scene.assets[band], target, network), np.nan)
+                return Piece.of_reflectance(*read_native(scene.assets[band], target, network))
 
-        medians, count = median_of_passes(group_passes(useful, target.epsg), OPTICAL, read, target, pool)
+        medians, count = median_of_passes(group_passes(useful, target.epsg), OPTICAL, read, clear, target, pool)
     for band, values in medians.items():
-        guards.check_range("s2", band, values, useful)
-    brightest = np.fmax.reduce(list(medians.values()))
+        guards.check_range("s2", band, guards.sparse(values), useful)
+    brightest = np.fmax.reduce([guards.sparse(values) for values in medians.values()])
     if guards.mostly((brightest > 0) & (brightest < _SCALE * 0.9), brightest):
         raise guards.implausible(
             "s2", useful, "every band is under 0.0001. If the files hold reflectance, set `scale: 1`."
@@ -101,8 +101,15 @@ def _clear(scene: Scene, target: Target, network: Network, cloud_buffer: float) 
         return np.ones(target.shape, bool)
     halo = math.ceil(cloud_buffer / 10)
     with naming(scene):
-        classes = read_nearest(scene.assets[SCL], target.padded(halo) if halo else target, network)
-    clear: NDArray[np.bool_] = np.isfinite(classes) & ~np.isin(classes, NOT_CLEAR)
-    if halo and (cloud := np.isin(classes, CLOUD_AND_SHADOW)).any():
+        classes, lookup = read_native(scene.assets[SCL], target.padded(halo) if halo else target, network)
+
+    def among(codes: tuple[int, ...], invert: bool = False) -> NDArray[np.bool_]:
+        found = np.logical_or.reduce([classes.stored == code for code in codes]) ^ invert
+        return pick(np.pad(found & classes.valid, 1), lookup.rows, lookup.columns)
+
+    clear = among(NOT_CLEAR, invert=True)
+    if halo and (cloud := among(CLOUD_AND_SHADOW)).any():
+        from scipy.ndimage import distance_transform_edt
+
         clear &= distance_transform_edt(~cloud, sampling=10) > cloud_buffer
     return clear[halo : halo + target.shape[0], halo : halo + target.shape[1]]

@@ -1,16 +1,12 @@
-"""What the optical and radar composites share: passes, their mosaics, and the median over them."""
+"""What the optical and radar composites share: passes, and reading their scenes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 
-import numpy as np
-from numpy.typing import NDArray
-
 from prestomap.stac.access import connections
 from prestomap.stac.errors import ReadError
-from prestomap.stac.raster import Pixels, Target
 from prestomap.stac.scene import Scene
 from prestomap.stac.settings import Network
 
@@ -48,41 +44,3 @@ def readers(scenes: Sequence[Scene], network: Network) -> Iterator[ThreadPoolExe
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def median_of_passes(
-    passes: list[list[Scene]],
-    variables: Sequence[str],
-    read: Callable[[Scene, str], Pixels],
-    target: Target,
-    pool: ThreadPoolExecutor,
-) -> tuple[dict[str, Pixels], Pixels]:
-    """Each variable's median over passes, and how many passes gave each pixel any value.
-
-    `read` returns NaN where a scene is not to be used. Where a pass's scenes overlap, the first with a value counts.
-    """
-
-    def mosaic(pieces: list[Scene], variable: str) -> Pixels:
-        values = read(pieces[0], variable)
-        for scene in pieces[1:]:
-            values = np.where(np.isnan(values), read(scene, variable), values)
-        return values
-
-    pending = {variable: [pool.submit(mosaic, pieces, variable) for pieces in passes] for variable in variables}
-    seen = np.zeros((len(passes), *target.shape), bool)
-    medians = {}
-    for variable in variables:
-        stack = np.array([future.result() for future in pending.pop(variable)], np.float32).reshape(seen.shape)
-        seen |= np.isfinite(stack)
-        medians[variable] = nan_median(stack)
-    return medians, seen.sum(0, dtype=np.float32)
-
-
-def nan_median(stack: NDArray[np.float32]) -> Pixels:
-    """The median of the known values along the first axis, and NaN where there are none."""
-    if not len(stack):
-        return np.full(stack.shape[1:], np.nan, np.float32)
-    ordered, count = np.sort(stack, axis=0), np.isfinite(stack).sum(0, keepdims=True)  # NaN sorts last.
-    low, high = (np.take_along_axis(ordered, index, axis=0)[0] for index in ((count - 1) // 2, count // 2))
-    median: Pixels = (low + high) / 2
-    return median

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from prestomap.stac.bands import RADAR, RADAR_COUNT
 from prestomap.stac.errors import SourceError, UnusableItemError
 from prestomap.stac.item import Item
-from prestomap.stac.raster import Pixels, Target, read_nearest
+from prestomap.stac.raster import Pixels, Target, read_native
 from prestomap.stac.scene import Scene
 from prestomap.stac.settings import Network, RadarSource
 from prestomap.stac.sources import guards
-from prestomap.stac.sources.passes import group_passes, median_of_passes, naming, readers
+from prestomap.stac.sources.median import Piece, median_of_passes
+from prestomap.stac.sources.passes import group_passes, naming, readers
 
 UNCALIBRATED = (
     "GRD holds uncalibrated amplitudes in radar geometry, and their logarithm is not backscatter. "
@@ -68,13 +69,13 @@ def composite(
     }
     useful = [scene for scene in scenes if scene.id in wanted and wanted[scene.id].any()]
 
-    def read(scene: Scene, polarisation: str) -> Pixels:
+    def read(scene: Scene, polarisation: str) -> Piece:
         with naming(scene):
-            values = read_nearest(scene.assets[polarisation], target, network)
-        return np.where(wanted[scene.id], _decibels(values, scene, polarisation), np.nan)
+            numbers, lookup = read_native(scene.assets[polarisation], target, network)
+        return Piece.of(_decibels(numbers.physical(), scene, polarisation), lookup)
 
     with readers(useful, network) as pool:
-        medians, count = median_of_passes(group_passes(useful, target.epsg), RADAR, read, target, pool)
+        medians, count = median_of_passes(group_passes(useful, target.epsg), RADAR, read, wanted, target, pool)
     for polarisation, values in medians.items():
         guards.check_range("s1", polarisation, values, useful)
     return medians | {RADAR_COUNT: count}
