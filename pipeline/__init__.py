@@ -9,12 +9,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prestomap.pipeline.api import Result, cube, fit, map, plan, run
-    from prestomap.pipeline.checkup import doctor
-    from prestomap.pipeline.cluster import embedded_ray
+    from prestomap.pipeline.api import cube, fit, map, plan, pretrain, report, run, samples
+    from prestomap.pipeline.cluster.session import embedded_ray
     from prestomap.pipeline.errors import JobError, UnfinishedError
+    from prestomap.pipeline.evaluation.run import evaluate
+    from prestomap.pipeline.execution import Result
     from prestomap.pipeline.job.load import load_job
     from prestomap.pipeline.job.schema import Job
+    from prestomap.pipeline.operations.doctor import doctor
+    from prestomap.pipeline.operations.status import status
+    from prestomap.pipeline.operations.submit import submit
 
 __all__ = [
     "Job",
@@ -24,20 +28,30 @@ __all__ = [
     "cube",
     "doctor",
     "embedded_ray",
+    "evaluate",
     "fit",
     "load_job",
     "map",
     "plan",
+    "pretrain",
+    "report",
     "run",
+    "samples",
+    "status",
+    "submit",
 ]
 
 _HOMES = {
     "Job": "job.schema",
     "JobError": "errors",
+    "Result": "execution",
     "UnfinishedError": "errors",
-    "doctor": "checkup",
-    "embedded_ray": "cluster",
+    "doctor": "operations.doctor",
+    "embedded_ray": "cluster.session",
+    "evaluate": "evaluation.run",
     "load_job": "job.load",
+    "status": "operations.status",
+    "submit": "operations.submit",
 }
 
 

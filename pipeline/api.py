@@ -1,172 +1,186 @@
 """The stages as functions. Each runs what it needs first, and skips what is done."""
 
-import logging
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from time import monotonic
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from prestomap.pipeline.cluster import Cluster
-from prestomap.pipeline.errors import JobError, UnfinishedError
+from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.execution import Result, Run
 from prestomap.pipeline.job.load import JobLike, as_job
-from prestomap.pipeline.stages.cube import Built, build_cube
+from prestomap.pipeline.operations.estimate import estimate, estimate_sites
+from prestomap.pipeline.stages.cube import Built, build_cube, drop_other_months
 from prestomap.pipeline.stages.fit import fit_heads, labelled_tiles
-from prestomap.pipeline.stages.map import make_maps
-from prestomap.pipeline.stages.outcome import Outcome
-from prestomap.pipeline.stages.plan import Plan, check, make_plan
+from prestomap.pipeline.stages.mask import Masks, make_masks
+from prestomap.pipeline.stages.plan import Plan, check, load_weights, make_plan
 from prestomap.pipeline.stages.search import Refresh
-from prestomap.pipeline.stores.output import Output
 
-_RAY_LOG = "logs/ray.log"
-_FAILURES_SHOWN = 5
-
-
-@dataclass
-class Result:
-    """What a command did. `stages` has a summary for each stage that it went through."""
-
-    output: str
-    complete: bool = False
-    seconds: float = 0
-    stages: dict[str, Any] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+if TYPE_CHECKING:
+    from prestomap.models.heads.head import Head
+    from prestomap.models.presto.weights import Weights
+    from prestomap.pipeline.training.samples import SampleSet
 
 
-def plan(job: JobLike) -> Result:
-    """Check the job, its labels and its weights, and search its sources. No pixel is read."""
-    with _Run.of(job, "always") as this:
-        return this.result
+def plan(job: JobLike, search: bool = True) -> Result:
+    """Check the job, search its sources, and estimate its cost. Without `search`, nothing is asked or written."""
+    job = as_job(job)
+    if job.samples.sites and not (job.maps or job.embeddings):
+        checked = check(job, with_model=False, look_at_output=False)
+        return Result(checked.output.root, complete=True, stages={"plan": {"estimate": estimate_sites(job)}})
+    if not search:
+        checked = check(job, with_model=False, look_at_output=False)
+        summary = {"tiles": len(checked.grid), "estimate": estimate(job, checked.grid)}
+        return Result(checked.output.root, complete=True, stages={"plan": summary})
+    with _stages(job, "plan", "always") as stages:
+        stages.plan  # noqa: B018
+    return stages.run.result
 
 
 def cube(job: JobLike) -> Result:
     """Build `cube.zarr`."""
-    with _Run.of(job, "once the cube was built", with_model=False) as this:
-        this.cube()
-        return this.result
+    if (job := as_job(job)).cube.keep == "none":
+        raise JobError("The job has `cube: {keep: false}`, so there is no cube to build. Remove that, or use `run`.")
+    with _stages(job, "cube", "once the cube was built", with_model=False) as stages:
+        built = stages.cube
+        if not job.maps:  # Otherwise labels may still need the months that are to go.
+            drop_other_months(stages.plan, built)
+    return stages.run.result
+
+
+def samples(job: JobLike) -> Result:
+    """Build the pre-training set in `samples/`."""
+    with _stages(job, "samples", "never", with_model=False) as stages:
+        stages.samples  # noqa: B018
+    return stages.run.result
+
+
+def pretrain(job: JobLike) -> Result:
+    """Pre-train an encoder on the job's samples, into `pretrain/encoder.safetensors`."""
+    with _stages(job, "pretrain", "never", with_model=False) as stages:
+        stages.pretrain()
+    return stages.run.result
 
 
 def fit(job: JobLike) -> Result:
     """Fit each map's head. Of the cube, only the tiles under the labels are built."""
-    job = as_job(job)
-    if not job.maps:
+    if not (job := as_job(job)).maps:
         raise JobError("The job has no maps to fit. Add one under `maps`.")
-    with _Run.of(job, "never") as this:
-        this.fit(this.cube(labelled_only=True))
-        return this.result
+    with _stages(job, "fit", "never") as stages:
+        stages.fit(labelled_only=True)
+    return stages.run.result
 
 
 def map(job: JobLike) -> Result:
     """Make `maps.zarr`, from the scenes that the last search found."""
-    job = as_job(job)
-    if not (job.maps or job.embeddings):
-        raise JobError("The job has nothing to map. Add a map under `maps`, or set `embeddings: true`.")
-    with _Run.of(job, "never") as this:
-        this.map(this.cube())
-        return this.result
+    with _stages(_with_maps(job), "map", "never") as stages:
+        stages.map()
+    return stages.run.result
+
+
+def report(job: JobLike) -> Result:
+    """Write `report.html`."""
+    with _stages(_with_maps(job), "report", "never") as stages:
+        stages.map()
+        stages.report()
+    return stages.run.result
 
 
 def run(job: JobLike) -> Result:
     """Every stage that the job needs and that is not done yet."""
-    with _Run.of(job, "once the cube was built") as this:
-        built = this.cube()
-        if this.plan.weights:
-            this.map(built)
-        return this.result
+    job = as_job(job)
+    with _stages(job, "run", "once the cube was built") as stages:
+        if job.maps or job.embeddings:
+            stages.map()
+            stages.report()
+        elif job.model.weights == "pretrain":
+            stages.pretrain()
+        elif "samples" in job.model_fields_set:
+            stages.samples  # noqa: B018
+        elif job.cube.keep == "none":
+            raise JobError("The job keeps no cube and has no maps, so there is nothing to make. Add `maps`.")
+        else:
+            drop_other_months(stages.plan, stages.cube)
+    return stages.run.result
 
 
-@dataclass
-class _Run:
-    plan: Plan
-    cluster: Cluster
-    result: Result
-    outcomes: list[Outcome] = field(default_factory=list)
+def _with_maps(job: JobLike) -> JobLike:
+    if not ((job := as_job(job)).maps or job.embeddings):
+        raise JobError("The job has nothing to map. Add a map under `maps`, or set `embeddings: true`.")
+    return job
 
-    @classmethod
-    @contextmanager
-    def of(cls, job: JobLike, refresh: Refresh, with_model: bool = True) -> Iterator["_Run"]:
-        """Check the job, hold its output and plan it. Leaving with any work failed raises `UnfinishedError`."""
-        began, job = monotonic(), as_job(job)
-        result = Result(job.locate(job.output))
-        with _collecting(result.warnings):
-            checked = check(job, with_model)
-            output = checked.output
-            with output.claim(), _ray_log(output) as log_file, closing(Cluster(job.compute, log_file)) as cluster:
-                this = cls(make_plan(checked, refresh), cluster, result)
-                result.stages["plan"] = this.plan.summary()
-                try:
-                    yield this
-                except UnfinishedError as error:
-                    raise UnfinishedError(f"{error}\n{this.failures()}".strip(), result) from None
-                finally:
-                    result.seconds = round(monotonic() - began, 1)
-        if failures := this.failures():
-            raise UnfinishedError(failures, result)
-        result.complete = True
 
-    def cube(self, labelled_only: bool = False) -> Built:
-        built = build_cube(self.plan, self.cluster, labelled_tiles(self.plan) if labelled_only else None)
-        self._note("cube", built.outcome)
-        return built
+@contextmanager
+def _stages(job: JobLike, command: str, refresh: Refresh, with_model: bool = True) -> Iterator["_Stages"]:
+    with Run.of(as_job(job), command, with_model) as this:
+        yield _Stages(this, refresh)
 
-    def fit(self, built: Built) -> dict[str, Any]:
-        heads = fit_heads(self.plan, built, self.cluster)
-        self.result.stages["fit"] = {name: fitted.summary() for name, fitted in heads.items()}
-        return heads
 
-    def map(self, built: Built) -> None:
-        self._note("map", make_maps(self.plan, built, self.fit(built), self.cluster))
+class _Stages:
+    """Each stage, and what it needs. Those that train or map import torch, so they are imported when they run."""
 
-    def failures(self) -> str:
-        causes = {what: cause for outcome in self.outcomes for what, cause in outcome.failures.items()}
-        if not causes:
-            return ""
-        tiles = {tile for outcome in self.outcomes for tile in outcome.failed_tiles}
-        by_cause = {cause: what for what, cause in sorted(causes.items(), reverse=True)}
-        lines = sorted(f"  {what}: {cause}" for cause, what in by_cause.items())[:_FAILURES_SHOWN]
-        advice = (
-            "The other tiles are saved, and running the job again does only what is missing. "
-            "To do without an item that stays unreadable, put its id in its source's `exclude`."
+    def __init__(self, run: Run, refresh: Refresh) -> None:
+        self.run, self.refresh, self.job, self.cluster = run, refresh, run.checked.job, run.cluster
+
+    @cached_property
+    def plan(self) -> Plan:
+        plan = make_plan(self.run.checked, self.refresh)
+        self.run.result.stages["plan"] = plan.summary() | {
+            "estimate": estimate(self.job, plan.grid, plan.units.searches.found)
+        }
+        return plan
+
+    @cached_property
+    def masks(self) -> Masks:
+        return make_masks(self.plan, self.cluster)
+
+    @cached_property
+    def cube(self) -> Built:
+        return build_cube(self.plan, self.cluster, self.masks, self.run.outcome("cube"))
+
+    @cached_property
+    def samples(self) -> "SampleSet":
+        from prestomap.pipeline.training.samples import samples_of_region, samples_of_sites
+
+        checked = self.run.checked
+        if self.job.samples.sites:
+            found, outcome = samples_of_sites(self.job, checked.grid.region, checked.output, self.cluster)
+        else:
+            found, outcome = samples_of_region(self.plan, self.cube, self.cluster)
+        self.run.result.stages["samples"] = found.summary() | outcome.summary()
+        return found
+
+    def pretrain(self) -> "Weights":
+        from prestomap.pipeline.training.pretrain import pretrain
+
+        settings = self.job.pretrain
+        start = load_weights(self.job, settings.start_from) if settings.start_from else None
+        weights, self.run.result.stages["pretrain"] = pretrain(
+            settings, start, self.samples, self.run.checked.output, self.cluster
         )
-        return "\n".join([f"{len(tiles)} of {len(self.plan.grid)} tiles failed:", *lines, advice])
+        return weights
 
-    def _note(self, stage: str, outcome: Outcome) -> None:
-        self.outcomes.append(outcome)
-        self.result.stages[stage] = outcome.summary()
+    def fit(self, labelled_only: bool = False) -> dict[str, "Head"]:
+        if self.job.model.weights == "pretrain":
+            self.plan = replace(self.plan, weights=self.pretrain())
+        if labelled_only and "cube" not in vars(self):
+            self.cube = build_cube(
+                self.plan, self.cluster, self.masks, self.run.outcome("cube"), labelled_tiles(self.plan)
+            )
+        self.run.weights = self.plan.weights.fingerprint() if self.plan.weights else None
+        heads = fit_heads(self.plan, self.cube, self.cluster)
+        self.run.result.stages["fit"] = {name: fitted.summary() for name, fitted in heads.items()}
+        return {name: fitted.head for name, fitted in heads.items()}
 
+    def map(self) -> None:
+        from prestomap.pipeline.stages.map import make_maps
 
-@contextmanager
-def _collecting(warnings: list[str]) -> Iterator[None]:
-    """Keep each warning for the result, and pass it on only the first time."""
+        self.heads = self.fit()
+        make_maps(self.plan, self.cube, self.heads, self.cluster, outcome := self.run.outcome("map"))
+        if outcome.failed:
+            self.plan.units.searches.mark_built(whole=False)
+        else:
+            drop_other_months(self.plan, self.cube)
 
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage() not in warnings:
-                warnings.append(record.getMessage())
-                if not heard and logging.lastResort:
-                    logging.lastResort.handle(record)
-
-    logger, collector = logging.getLogger("prestomap"), Collector(logging.WARNING)
-    heard = logger.hasHandlers()
-    logger.addHandler(collector)
-    try:
-        yield
-    finally:
-        logger.removeHandler(collector)
-
-
-@contextmanager
-def _ray_log(output: Output) -> Iterator[Path]:
-    """A local file for Ray's log. For an object store it is uploaded at the end."""
-    if output.is_local:
-        (path := Path(output.url(_RAY_LOG))).parent.mkdir(exist_ok=True)
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            yield (path := Path(folder, "ray.log"))
-        finally:
-            if path.exists():
-                output.write(_RAY_LOG, path.read_bytes())
+    def report(self) -> None:
+        pass

@@ -1,17 +1,17 @@
-"""Ray: starting or joining a cluster, and running work on it. No other module imports Ray."""
+"""Starting or joining a cluster, and running tasks on it."""
 
 import itertools
 import logging
+import math
 import os
 import secrets
 import site
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from time import monotonic
+from typing import Any, TypeVar
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Compute
@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 # How often work is begun again after the process that had it died.
 RETRIES = 3
-_MOST_THREADS = 8
+_embedded = False
 # Made once, as Ray remembers the first token that a process uses.
 _TOKEN = secrets.token_hex(32)
 
@@ -53,6 +53,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
 
     Stages start one when they need it. Wrap several in this to start it only once.
     """
+    global _embedded
     ray = _ray()
     from ray._private import ray_constants
 
@@ -72,32 +73,12 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
                     configure_logging=False,
                     runtime_env={"env_vars": {"HOME": user_home}},
                 )
+            _embedded = True
             yield
         finally:
+            _embedded = False
             ray.shutdown()
             ray_constants.ENABLE_RAY_CLUSTER = reachable
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What one actor has."""
-
-    threads: int
-    gpu: bool
-
-
-class Worker(Protocol):
-    def __call__(self, item: Any, /) -> Any: ...
-
-
-class _Host:
-    """The actor round a worker, which is made once and then given item after item."""
-
-    def __init__(self, make: Callable[..., Worker], hardware: Hardware, *arguments: Any) -> None:
-        self.worker = make(hardware, *arguments)
-
-    def work(self, item: Any) -> Any:
-        return self.worker(item)
 
 
 class Cluster:
@@ -107,6 +88,7 @@ class Cluster:
         self.settings, self.log_file = settings, log_file
         self._exit = ExitStack()
         self._connected = False
+        self._units: Any = None
 
     def close(self) -> None:
         self._exit.close()
@@ -118,6 +100,8 @@ class Cluster:
             self._exit.enter_context(_logging_to(self.log_file))
             if not ray.is_initialized():
                 self._connect(ray)
+            if self.settings.gpu and _embedded and not ray.cluster_resources().get("GPU"):
+                raise JobError("`compute.gpu` is true, and this machine has no GPU. Remove the key.")
             self._connected = True
             folder = ray._private.worker.global_worker.node
             logging.getLogger("ray").info("Ray's processes log to %s", folder and folder.get_logs_dir_path())
@@ -144,7 +128,7 @@ class Cluster:
     ) -> Iterator[tuple[Item, Result | BaseException]]:
         """`function(item, *arguments)` for each item, as they finish. Items are drawn only as workers come free."""
         for item, reference in self._finished(function, items, arguments):
-            yield item, self._outcome(reference)
+            yield item, self.outcome(reference)
 
     def gather(
         self,
@@ -152,15 +136,21 @@ class Cluster:
         items: Iterable[Item],
         *arguments: Any,
         then: Iterable[Callable[..., Result]],
-        done: Callable[[Item], None],
+        done: Callable[[Item], None] = lambda _: None,
+        gpu: bool = False,
     ) -> list[Result | BaseException]:
         """Like `tasks`, but each of `then` is run on all the results, which never pass through the driver."""
         references = []
         for item, reference in self._finished(function, items, arguments):
             references.append(reference)
             done(item)
-        remote = self.ray.remote(max_retries=RETRIES)(_call)
-        return [self._outcome(result) for result in [remote.remote(step, *references) for step in then]]
+        remote = self.ray.remote(max_retries=RETRIES, num_gpus=int(gpu))(_call)
+        results = [remote.remote(step, *references) for step in then]
+        try:
+            return [self.outcome(result) for result in results]
+        finally:
+            for result in results:
+                self.ray.cancel(result, force=True)
 
     def _finished(
         self, function: Callable[..., Any], items: Iterable[Item], arguments: tuple[Any, ...]
@@ -171,14 +161,17 @@ class Cluster:
         ray, items = self.ray, itertools.chain(first, items)
         remote = ray.remote(max_retries=RETRIES)(function)
         running: dict[Any, Item] = {}
+        sized = -math.inf
         try:
             while True:
-                room = self.settings.workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))
+                if monotonic() - sized > 2:  # The surplus waits in Ray's queue, which is what makes a cluster grow.
+                    sized, room = monotonic(), self.settings.workers or 2 * sum(self.node_cpus) + 2
                 for item in itertools.islice(items, max(0, room - len(running))):
                     running[remote.remote(item, *arguments)] = item
                 if not running:
                     return
-                for reference in ray.wait(list(running), fetch_local=False)[0]:
+                ray.wait(list(running), timeout=5, fetch_local=False)
+                for reference in ray.wait(list(running), num_returns=len(running), timeout=0, fetch_local=False)[0]:
                     yield running.pop(reference), reference
         finally:
             for reference in running:
@@ -186,69 +179,29 @@ class Cluster:
             if running:  # Nothing may still be writing once the output's lock is given up.
                 ray.wait(list(running), num_returns=len(running), timeout=30, fetch_local=False)
 
-    def actors(
-        self, make: Callable[..., Worker], items: Iterable[Item], *arguments: Any, most: int
-    ) -> Iterator[tuple[Item, Any]]:
-        """Each item through one of a pool of `make(hardware, *arguments)`, with its result or exception.
+    @property
+    def gpu(self) -> bool:
+        """Whether models are to run on GPUs: as the job says, or else if the cluster has any now."""
+        return bool(self.ray.cluster_resources().get("GPU")) if self.settings.gpu is None else self.settings.gpu
 
-        An actor gets work only once it runs, and a dead one's item goes to another. `ray.util.ActorPool` would leave
-        that item waiting for a replacement that a shrunken cluster has no room for.
-        """
-        items = iter(items)
-        queue = deque((item, 0) for item in itertools.islice(items, 1))
-        if not queue:
-            return
-        ray = self.ray
-        hardware = self._hardware(most)
-        host = ray.remote(num_cpus=hardware.threads, num_gpus=int(hardware.gpu))(_Host)
-        busy: dict[Any, tuple[Any, tuple[Item, int] | None]] = {}
-        idle: list[Any] = []
-        failed_starts = 0
-        try:
-            while queue or any(work for _, work in busy.values()):
-                while queue and idle:
-                    actor, work = idle.pop(), queue.popleft()
-                    busy[actor.work.remote(work[0])] = actor, work
-                    queue.extend((item, 0) for item in itertools.islice(items, 1))
-                while queue and len(busy) < min(most, self._capacity(hardware)):
-                    actor = host.remote(make, hardware, *arguments)
-                    busy[actor.__ray_ready__.remote()] = actor, None
-                for reference in ray.wait(list(busy), timeout=5)[0]:
-                    actor, held = busy.pop(reference)
-                    outcome = self._outcome(reference)
-                    if not (
-                        died := isinstance(outcome, ray.exceptions.RayActorError | ray.exceptions.OutOfMemoryError)
-                    ):
-                        idle.append(actor)
-                    if held is None:
-                        failed_starts = failed_starts + 1 if died else 0
-                        if failed_starts > RETRIES + self._capacity(hardware):
-                            raise outcome
-                    elif died and held[1] < RETRIES:
-                        queue.append((held[0], held[1] + 1))
-                    else:
-                        yield held[0], outcome
-        finally:
-            for actor in (*idle, *(actor for actor, _ in busy.values())):
-                ray.kill(actor)
-
-    def _hardware(self, most: int) -> Hardware:
-        """A GPU each if there are any. Otherwise one core each, which is cheapest, unless cores would stand idle."""
+    @property
+    def node_cpus(self) -> list[int]:
         nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-        if any(node.get("GPU") for node in nodes):
-            return Hardware(threads=1, gpu=True)
-        cpus = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
-        return Hardware(
-            threads=max(1, min(min(sum(cpus), self.settings.workers or sum(cpus)) // most, *cpus, _MOST_THREADS)),
-            gpu=False,
-        )
+        return [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1] or [1]
 
-    def _capacity(self, hardware: Hardware) -> int:
-        resources = self.ray.cluster_resources()
-        fit = int(resources.get("GPU", 0) if hardware.gpu else resources.get("CPU", 0) // hardware.threads)
-        return max(1, min(fit, self.settings.workers or fit))
+    @property
+    def is_embedded(self) -> bool:
+        return bool(self.ray.is_initialized() and _embedded)
 
-    def _outcome(self, reference: Any) -> Any:
+    def count(self, stage: str, outcome: str, units: int) -> None:
+        """Add to the cluster's metrics, if Ray is in use."""
+        if self._connected and units:
+            from ray.util.metrics import Counter
+
+            self._units = self._units or Counter("prestomap_units", "Units of work that ended.", ("stage", "outcome"))
+            self._units.inc(units, {"stage": stage, "outcome": outcome})
+
+    def outcome(self, reference: Any) -> Any:
         """A task's result, or the exception that ended it, whose traceback goes to the log."""
         ray = self.ray
         try:

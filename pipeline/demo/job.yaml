@@ -8,8 +8,10 @@ sources:
   weather: {catalog: catalog/catalog.json, collection: weather}
   dem: {catalog: catalog/catalog.json, collection: cop-dem-glo-30}
 
-# An untrained encoder needs no download. `weights: presto` takes the published one.
-model: {weights: untrained.safetensors}
+# A small encoder, pre-trained briefly on this landscape. `weights: presto` takes the published one instead.
+model: {weights: pretrain}
+samples: {pixels: 100}
+pretrain: {width: 64, decoder_depth: 1, epochs: 2, batch: 64, learning_rate: 0.003}
 
 maps:
   cover: {task: classification, labels: points.csv, column: cover}

@@ -9,7 +9,6 @@ from time import monotonic
 import numpy as np
 import xarray as xr
 
-from prestomap.models.weights import Weights
 from prestomap.pipeline import api
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
@@ -80,8 +79,6 @@ def _write_inputs(folder: Path, land: Landscape) -> tuple[np.ndarray, ...]:
         catalog.write_catalog(folder / "catalog", land, _MONTHS)
     if not (folder / "region.geojson").exists():
         catalog.write_region(folder / "region.geojson", land)
-    if not (folder / "untrained.safetensors").exists():
-        Weights.untrained().save(folder / "untrained.safetensors")
     if not (folder / "job.yaml").exists():
         (folder / "job.yaml").write_bytes((resources.files("prestomap.pipeline.demo") / "job.yaml").read_bytes())
     pixels = catalog.label_pixels(land, _LABELS)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import geopandas as gpd
 import numpy as np
 import shapely
 
@@ -16,8 +17,7 @@ def read_region(job: Job) -> shapely.Geometry:
         region = footprint.from_box(*job.region.bbox)
     else:
         path = Path(job.locate(str(job.region.file)))
-        parts = shapely.get_parts(shapely.get_parts(read_features(path, job.region).geometry.dropna().to_numpy()))
-        region = shapely.union_all([split_at_antimeridian(part) for part in parts[shapely.area(parts) > 0]])
+        region = polygons_of(read_features(path, job.region).geometry)
         if region.is_empty:
             raise JobError(f"{path} has no polygons, so it outlines no region. Name a file that has, or give a `bbox`.")
     _, south, _, north = region.bounds
@@ -27,6 +27,11 @@ def read_region(job: Job) -> shapely.Geometry:
         )
     shapely.prepare(region)
     return region
+
+
+def polygons_of(shapes: gpd.GeoSeries) -> shapely.Geometry:
+    parts = shapely.get_parts(shapely.get_parts(shapes.dropna().to_numpy()))
+    return shapely.union_all([split_at_antimeridian(part) for part in parts[shapely.area(parts) > 0]])
 
 
 def split_at_antimeridian(polygon: shapely.Polygon) -> shapely.Geometry:

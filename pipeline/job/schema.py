@@ -1,12 +1,12 @@
 """Every key of the job file. `docs/job-file.md` describes them for users."""
 
+import math
 import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, lower, switched
+from prestomap.pipeline.job.training import Pretrain, Samples
 from prestomap.stac.bands import Kind
 from prestomap.stac.months import Month
 from prestomap.stac.settings import (
@@ -33,7 +35,14 @@ OBJECT_STORES = ("s3", "gs", "az")
 _MONTH_SPELLINGS = ("%Y-%m", "%Y/%m", "%Y.%m", "%m/%Y", "%m-%Y", "%m.%Y", "%b %Y", "%B %Y", "%Y-%m-%d", "%Y/%m/%d")
 _FIRST_YEAR = 1940
 # What maps.zarr holds besides the user's maps.
-_RESERVED_NAMES = ("x", "y", "time", "spatial_ref", "feature", "embedding", "embedding_scale", "observed_months")
+_RESERVED_NAMES = (
+    *("x", "y", "time", "spatial_ref", "feature", "embedding", "embedding_scale", "embedding_model"),
+    *("observed_months", "true_colour", "colour"),
+)
+_LAYER_SUFFIXES = (
+    *("", "_probability", "_class", "_lower", "_upper", "_dissimilarity", "_applicable", "_model", "_unsmoothed"),
+    *("_month", "_score", "_date"),
+)
 
 
 def _month(value: object) -> Month:
@@ -50,13 +59,7 @@ def _month(value: object) -> Month:
     raise ValueError("this is not a month; write it as YYYY-MM, such as 2021-03")
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 MonthField = Annotated[Month, PlainValidator(_month), PlainSerializer(str)]
-AnyCase = BeforeValidator(_lower)
-Text = Annotated[str, Field(min_length=1)]
 
 
 class VectorFile(Section):
@@ -104,8 +107,32 @@ class Region(VectorFile):
 
 
 class Period(Section):
+    """From `start`; or the `last` so many complete months, ending `lag` months earlier."""
+
     start: MonthField
     months: int = Field(default=12, ge=1, le=24)
+    last: int | None = Field(default=None, ge=1, le=24)
+    lag: int = Field(default=0, ge=0, le=24)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_today(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or not {"last", "lag"} & value.keys():
+            return value
+        last, lag = (str(value.get(key, 0)) for key in ("last", "lag"))
+        if {"start", "months"} & value.keys() or not (last.isdigit() and lag.isdigit() and 1 <= int(last) <= 24):
+            raise ValueError("give either `start` and `months`, or `last` as a number of months from 1 to 24")
+        return value | {"start": Month.of(datetime.now(UTC)) + -(int(last) + int(lag)), "months": last}
+
+    def nearest(self, middle: float) -> "Period":
+        """The same calendar months in the past or present year that centres best on a moment.
+
+        `middle` is in months after this period's start. At a draw, the year nearer to this period's wins.
+        """
+        distance = (middle - self.months / 2) / 12
+        years = int(math.copysign(math.ceil(abs(distance) - 0.5), distance))
+        years = min(years, max(0, (Month.of(datetime.now(UTC)) - self.start) // 12))
+        return Period(start=self.start + 12 * years, months=self.months)
 
     @property
     def each_month(self) -> tuple[Month, ...]:
@@ -125,14 +152,17 @@ class Sources(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _switched(cls, value: Any) -> Any:
-        word = str(value).lower()
-        return {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off", "none") else value
+        return switched(value)
 
     @model_validator(mode="after")
     def _any(self) -> Self:
         if not self.active():
             raise ValueError("every source is null, which leaves nothing to map from")
         return self
+
+    @classmethod
+    def of_landcover(cls, source: LandcoverSource) -> "Sources":
+        return cls(s2=None, s1=None, weather=None, dem=None, landcover=source)
 
     def active(self) -> dict[Kind, Source]:
         return {source.kind: source for _, source in self if source is not None}
@@ -143,30 +173,102 @@ class Model(Section):
 
 
 class Map(VectorFile):
-    task: Annotated[Literal["classification", "regression"], AnyCase]
-    labels: Text
-    column: Text
+    task: Annotated[Literal["classification", "multilabel", "regression", "segmentation", "change"], AnyCase] = (
+        "classification"
+    )
+    labels: Text | None = None
+    column: Text | None = None
     classes: dict[str, Text | None] = {}
+    date_column: Text | None = None
+    label_period: Period | None = None
+    head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
+    features: Annotated[Literal["auto", "embedding", "both"], AnyCase] = "auto"
+    fitted: Text | None = None
+    method: Annotated[Literal["presto", "meteor"], AnyCase] = "presto"
+    smooth: float = Field(default=0, ge=0, le=200)
+    tolerance: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
-    def _values_stay_numbers(self) -> Self:
+    def _coherent(self) -> Self:
+        if self.fitted:
+            if others := self.model_fields_set - {"fitted", "task", "smooth", "tolerance"}:
+                raise ValueError(f"a `fitted` head is used as it is; remove `{min(others)}`")
+        elif not self.labels or "task" not in self.model_fields_set:
+            raise ValueError("give `task`, `labels` and `column`, or a head from another job as `fitted`")
         if self.task == "regression" and any(self.classes.values()):
             raise ValueError("in a regression, `classes` can only ignore values, as in `classes: {-9999: null}`")
         return self
 
 
+class Mask(Section):
+    """Map only where a raster, the land cover or another job's map has one of `classes`."""
+
+    raster: Text | None = None
+    landcover: LandcoverSource | None = None
+    map: Text | None = None
+    name: Text | None = None
+    classes: tuple[str, ...] = ()
+
+    @field_validator("landcover", mode="before")
+    @classmethod
+    def _switched(cls, value: Any) -> Any:
+        return switched(value)
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [str(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(each is not None for each in (self.raster, self.landcover, self.map)) != 1:
+            raise ValueError("give one of `raster: PATH`, `landcover: true` and `map: PATH`")
+        if (not self.raster and not self.classes) or bool(self.map) != bool(self.name):
+            raise ValueError("give the `classes` to keep, and with `map` the `name` of the map in that store")
+        return self
+
+
 class GridSettings(Section):
     tile: int = Field(default=512, ge=8, le=2048)
+    crs: int | None = None
+
+    @field_validator("crs", mode="before")
+    @classmethod
+    def _projected(cls, value: Any) -> int | None:
+        import pyproj
+
+        try:
+            crs = None if value is None else pyproj.CRS(str(value))
+        except pyproj.exceptions.CRSError:
+            raise ValueError("this is no known CRS; give a code such as EPSG:3035") from None
+        if crs and not (crs.to_epsg() and crs.is_projected and crs.axis_info[0].unit_name == "metre"):
+            raise ValueError("the grid needs a projected CRS in metres with an EPSG code, such as EPSG:3035")
+        return crs.to_epsg() if crs else None
+
+
+class CubeSettings(Section):
+    keep: Literal["all", "period", "none"] = "all"
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any) -> Any:
+        switch = switched(lower(value))
+        return "all" if switch == {} else switch or "none"
 
 
 class Inference(Section):
-    mode: Annotated[Literal["exact"], AnyCase] = "exact"
-    precision: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase] = "auto"
+    mode: Annotated[Literal["exact", "fast"], AnyCase] = "exact"
+    precision: PrecisionField = "auto"
+    agreement: float = Field(default=0.99, ge=0.5, le=0.9995)
+    sample: int | None = Field(default=None, ge=1000, le=1_000_000)
 
 
 class Compute(Section):
     address: Text | None = None
     workers: int | None = Field(default=None, ge=1)
+    gpu: bool | None = None
+    price: float = Field(default=0.04, ge=0)
+    storage_price: float = Field(default=23, ge=0)
 
 
 class Job(Section):
@@ -177,7 +279,12 @@ class Job(Section):
     sources: Sources = Sources()
     model: Model = Model()
     maps: dict[str, Map] = {}
+    label_period: Period | None = None
     embeddings: bool = False
+    mask: Mask | None = None
+    cube: CubeSettings = CubeSettings()
+    samples: Samples = Samples()
+    pretrain: Pretrain = Pretrain()
     grid: GridSettings = GridSettings()
     inference: Inference = Inference()
     compute: Compute = Compute()
@@ -201,7 +308,7 @@ class Job(Section):
         for name in maps:
             if not re.fullmatch(r"[^\W_][\w-]{0,63}", name):
                 raise ValueError(f"`{name}` cannot name a map; use up to 64 letters, digits, `_` and `-`")
-            if (own := {f"{name.lower()}{suffix}" for suffix in ("", "_probability", "_class")}) & taken:
+            if (own := {f"{name.lower()}{suffix}" for suffix in _LAYER_SUFFIXES}) & taken:
                 raise ValueError(f"`{name}` clashes with `{min(own & taken)}` in the map store; rename the map")
             taken |= own
         return maps
@@ -224,6 +331,17 @@ class Job(Section):
         if "://" in written and not written.startswith("file://"):
             return written
         return str((self._base / Path(written.removeprefix("file://")).expanduser()).resolve())
+
+    @property
+    def sample_period(self) -> Period:
+        """Scattered sites have the paper's 24 months, unless the period says how many."""
+        stated = not self.samples.sites or "months" in self.period.model_fields_set
+        return self.period if stated else self.period.model_copy(update={"months": 24})
+
+    def only(self, sources: Sources, period: Period) -> "Job":
+        """A job that reads other sources or months, and keeps no cube."""
+        changes = {"sources": sources, "period": period, "maps": {}, "mask": None, "cube": CubeSettings(keep="none")}
+        return self.model_copy(update=changes)
 
     def located_sources(self) -> dict[Kind, Source]:
         return {

@@ -1,8 +1,9 @@
-"""Delimited text as people really save it."""
+"""Delimited text and workbooks as people really save them."""
 
 import csv
 import io
 import re
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,6 +44,36 @@ def read_delimited(path: Path) -> pd.DataFrame:
             return table
     first = next((line for line in text.splitlines() if line.strip()), "")
     raise JobError(f"{path} has no header with `lon` and `lat`, or with `geometry`. It starts: {first[:100]!r}.")
+
+
+def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
+    """Like `read_delimited`, from the named sheet or the only one that has locations."""
+    with warnings.catch_warnings(action="ignore"):  # openpyxl's remarks on styles and validations.
+        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
+    tables = {
+        name: table
+        for name, cells in sheets.items()
+        if (table := table_below_header(enumerate(cells.to_numpy().tolist(), 1), path)) is not None
+    }
+    if sheet not in tables and (sheet or len(tables) != 1):
+        raise JobError(
+            f"{path} has these sheets with `lon` and `lat`: {', '.join(tables) or 'none'}. "
+            f"Add them, or choose with `layer`."
+        )
+    return tables[sheet or next(iter(tables))]
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    """The table as CSV, in which no text or heading can be taken for a spreadsheet's formula."""
+
+    def inert(cell: object) -> object:
+        return (
+            f"'{cell}"
+            if isinstance(cell, str) and re.match(r"\s*[=+@-]|[\t\r]", cell) and not re.fullmatch(r"-[\d.]+", cell)
+            else cell
+        )
+
+    return str(table.map(inert).rename(columns=inert).to_csv(index=False))
 
 
 def table_below_header(rows: Iterable[tuple[int, list[str]]], path: Path) -> pd.DataFrame | None:

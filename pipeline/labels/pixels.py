@@ -1,6 +1,7 @@
 """The pixels of the fixed grid that points and polygons label. Tiles play no part in choosing them."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import geopandas as gpd
@@ -9,10 +10,9 @@ import pandas as pd
 import shapely
 from numpy.typing import NDArray
 
-from prestomap.pipeline.grid import METRES, Grid, Zone, belongs
+from prestomap.pipeline.grid import METRES, Grid, Tile, locate
 from prestomap.pipeline.job.region import split_at_antimeridian
 from prestomap.stac import footprint
-from prestomap.stac.raster import transformer
 
 PIXEL = ["epsg", "east", "north"]
 PIXELS_PER_POLYGON = 100
@@ -23,7 +23,8 @@ def label_pixels(shapes: gpd.GeoSeries, grid: Grid) -> pd.DataFrame:
     """A row for each labelled pixel of the region: `feature`, `polygon`, and the pixel's zone and place in it."""
     parts = shapes.explode().explode()
     points = parts[parts.geom_type == "Point"]
-    found = [_under_points(points.index.to_numpy(), points.x.to_numpy(), points.y.to_numpy()).assign(polygon=False)]
+    under = dict(zip(PIXEL, locate(points.x.to_numpy(), points.y.to_numpy(), grid.epsg), strict=True))
+    found = [pd.DataFrame({"feature": points.index.to_numpy(), **under, "polygon": False})]
     polygons = parts[parts.geom_type == "Polygon"].map(split_at_antimeridian)
     for zone in grid.extents:
         part = grid.parts[zone]
@@ -36,7 +37,7 @@ def label_pixels(shapes: gpd.GeoSeries, grid: Grid) -> pd.DataFrame:
                     pd.DataFrame({"feature": feature, "epsg": zone.epsg, "east": east, "north": north, "polygon": True})
                 )
     pixels = pd.concat(found, ignore_index=True)
-    pixels = pixels[_in_region(pixels, grid)]
+    pixels = pixels[grid.holds(*pixels[PIXEL].to_numpy(np.int64).T)]
     shuffled = pixels.iloc[np.argsort(scatter(pixels["east"].to_numpy(), pixels["north"].to_numpy()), kind="stable")]
     return shuffled[~shuffled["polygon"] | (shuffled.groupby("feature").cumcount() < PIXELS_PER_POLYGON)]
 
@@ -45,17 +46,6 @@ def scatter(east: NDArray[Any], north: NDArray[Any]) -> NDArray[np.uint64]:
     """A random-looking number that is fixed for each pixel of the grid."""
     hashed: NDArray[np.uint64] = pd.util.hash_array((east.astype(np.int64) << 32) + north)
     return hashed
-
-
-def _under_points(features: NDArray[Any], lon: NDArray[np.float64], lat: NDArray[np.float64]) -> pd.DataFrame:
-    epsg = Zone.epsg_at(lon, lat)
-    metres = np.zeros((2, len(lon)))
-    for code in np.unique(epsg).tolist():
-        metres[:, epsg == code] = transformer(4326, code).transform(
-            lon[epsg == code].tolist(), lat[epsg == code].tolist()
-        )
-    east, north = np.floor(metres / METRES).astype(np.int64)
-    return pd.DataFrame({"feature": features, "epsg": epsg, "east": east, "north": north})
 
 
 def _within(polygon: shapely.Geometry) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -79,11 +69,8 @@ def _within(polygon: shapely.Geometry) -> tuple[NDArray[np.int64], NDArray[np.in
     return np.array([int(middle.x // METRES)]), np.array([int(middle.y // METRES)])
 
 
-def _in_region(pixels: pd.DataFrame, grid: Grid) -> NDArray[np.bool_]:
-    inside = np.zeros(len(pixels), bool)
-    for zone in grid.extents:
-        own = (pixels["epsg"] == zone.epsg).to_numpy()
-        x, y = (((pixels[axis][own] + 0.5) * METRES).tolist() for axis in ("east", "north"))
-        lon, lat = np.array(transformer(zone.epsg, 4326).transform(x, y))
-        inside[own] = belongs(grid.parts[zone], zone, lon, lat)
-    return inside
+def by_tile(pixels: pd.DataFrame, grid: Grid) -> Iterator[tuple[Tile, pd.DataFrame]]:
+    for (epsg, column, row), own in pixels.groupby(
+        [pixels["epsg"], pixels["east"] // grid.size, pixels["north"] // grid.size]
+    ):
+        yield Tile(grid.zone(epsg), int(column), int(row), grid.size), own

@@ -2,42 +2,76 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import geopandas as gpd
 import numpy as np
 import pandas as pd
 import shapely
+from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.schema import Map
 from prestomap.pipeline.job.vectors import read_features
+from prestomap.pipeline.labels.dates import label_dates
 from prestomap.pipeline.labels.pixels import PIXEL, label_pixels, scatter
-from prestomap.pipeline.labels.values import class_order, label_values
+from prestomap.pipeline.labels.rasters import RASTER_COLUMN, RASTER_SUFFIXES, read_raster_labels
+from prestomap.pipeline.labels.values import SEVERAL, class_order, label_values
 
 log = logging.getLogger(__name__)
 
 MOST_CLASSES = 250
 MOST_PIXELS = 200_000
 _POINT_GROUP_PIXELS = 16
+_DUPLICATES, _CONFLICTS = "duplicates, counted once", "pixels with conflicting labels"
+_WARNED = (
+    "without a value",
+    "without a point or polygon",
+    "outside the region",
+    "invalid polygons, mended",
+    _CONFLICTS,
+)
 
 
 @dataclass(frozen=True)
 class Labels:
     """Labelled pixels in the grid's order, whatever the order of the file.
 
-    `pixels` has the columns `epsg`, `east` and `north` (pixels from the zone's origin), `value` (a class name or a
-    number), and `group`, which is shared by the pixels of one polygon and by points that are close together.
+    Attributes:
+        pixels: `epsg`, `east` and `north` (pixels from the zone's origin); `value`, a number or class names; `group`,
+            which the pixels of one polygon share, as do points that are close together; `polygon`; and `date`, in
+            months from the year 0, or NaN. `with_starts` puts `start` in place of `date`.
+        notes: What was counted and mended on the way, for the report.
+        identity: The fingerprint of the labels as they were read.
     """
 
     task: str
     pixels: pd.DataFrame
+    notes: dict[str, Any]
+    identity: str = ""
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return tuple(sorted(set(self.pixels["value"]), key=class_order)) if self.task == "classification" else ()
+        values = set() if self.task == "regression" else set(self.pixels["value"])
+        names = (
+            {name for value in values for name in value.split(SEVERAL) if name} if self.task == "multilabel" else values
+        )
+        return tuple(sorted(names, key=class_order))
+
+    def targets(self) -> NDArray[Any]:
+        values = self.pixels["value"]
+        if self.task == "multilabel":
+            return np.asarray(values.str.get_dummies(SEVERAL)[list(self.classes)])
+        return np.asarray(values, float if self.task == "regression" else str)
+
+    def with_starts(self, starts: NDArray[Any]) -> "Labels":
+        """Labels of one pixel whose dates fall in one period become one, or if they conflict, none."""
+        notes = dict(self.notes)
+        pixels = _one_label_each(self.pixels.assign(start=starts), "start", self.task, notes)
+        return replace(self, pixels=pixels, notes=notes)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(
@@ -50,7 +84,7 @@ class Labels:
             found = f"every {which} is `{distinct[0]}`" if len(distinct) else f"there is no {which}"
             needed = (
                 "two classes; add labels of another, such as `other`"
-                if self.task == "classification"
+                if self.task != "regression"
                 else "values that differ"
             )
             raise JobError(f"{name}: {found}. A {self.task} needs at least {needed}.")
@@ -61,29 +95,43 @@ class Labels:
             )
 
 
-def read_labels(path: Path, spec: Map, grid: Grid) -> Labels:
-    features = read_features(path, spec)
-    values = label_values(features, spec, path)
+def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> Labels:
+    if path.suffix.lower() in RASTER_SUFFIXES:
+        features, spec = read_raster_labels(path, spec, grid.region), spec.model_copy(update={"column": RASTER_COLUMN})
+    else:
+        features = read_features(path, spec)
+    notes: dict[str, Any] = {
+        "file": path.name,
+        "rows": len(features),
+        "invalid polygons, mended": features.attrs.get("mended", 0),
+    }
+    values = label_values(features, spec, path, notes)
     shapes = features.geometry[values.index]
     placed = ~(shapes.isna() | shapes.is_empty | shapes.geom_type.str.contains("Line", na=False))
     if not placed.any():
         raise JobError(f"{path} has no labelled points or polygons. Give each row a location, and buffer any lines.")
-    if not placed.all():
-        log.warning("%s: %d labels have no point or polygon, and are left out.", path.name, (~placed).sum())
 
     pixels = label_pixels(shapes[placed], grid)
-    _report_outside(shapes[placed], pixels["feature"].nunique(), grid, path)
-    pixels = _grouped(pixels.assign(value=values[pixels["feature"]].to_numpy()))
-    labels = Labels(spec.task, _thinned(_one_label_each(pixels, spec, path), spec, path))
-    labels.check_learnable(str(path))
-    if lost := sorted(set(values) - set(labels.classes)) if labels.classes else []:
+    _check_inside(shapes[placed], inside := pixels["feature"].nunique(), grid, path)
+    notes |= {"without a point or polygon": int((~placed).sum()), "outside the region": int(placed.sum() - inside)}
+    dates = label_dates(features.loc[values.index], spec.date_column, path)
+    pixels = _grouped(
+        pixels.assign(value=values[pixels["feature"]].to_numpy(), date=dates[pixels["feature"]].to_numpy())
+    )
+    labels = Labels(spec.task, _thinned(_one_label_each(pixels, "date", spec.task, notes), spec, path), notes)
+    for what in _WARNED:
+        if notes.get(what):
+            log.warning("%s: %s: %d.", path.name, what, notes[what])
+    if learnable:
+        labels.check_learnable(str(path))
+    if lost := sorted(set(values) - set(labels.classes)) if spec.task == "classification" and learnable else []:
         log.warning(
             "%s: no pixel of the region is labelled %s, so the map will not have it.", path.name, ", ".join(lost)
         )
-    return labels
+    return replace(labels, identity=labels.fingerprint())
 
 
-def _report_outside(shapes: gpd.GeoSeries, inside: int, grid: Grid, path: Path) -> None:
+def _check_inside(shapes: gpd.GeoSeries, inside: int, grid: Grid, path: Path) -> None:
     if inside == len(shapes):
         return
     message = f"{len(shapes) - inside} of {len(shapes)} labels fall outside the region"
@@ -95,7 +143,6 @@ def _report_outside(shapes: gpd.GeoSeries, inside: int, grid: Grid, path: Path) 
         raise JobError(
             f"{path}: {message}. They span [{spans[0]}], and it spans [{spans[1]}]. Mend the region or the labels."
         )
-    log.warning("%s: %s, and are left out.", path.name, message)
 
 
 def _grouped(pixels: pd.DataFrame) -> pd.DataFrame:
@@ -106,13 +153,16 @@ def _grouped(pixels: pd.DataFrame) -> pd.DataFrame:
     return pixels.assign(group=np.where(pixels["polygon"], own, near))
 
 
-def _one_label_each(pixels: pd.DataFrame, spec: Map, path: Path) -> pd.DataFrame:
-    by_pixel = pixels.sort_values("value").groupby(PIXEL)
-    merged = by_pixel.agg(value=("value", "mean" if spec.task == "regression" else "first"), group=("group", "min"))
-    if spec.task == "classification" and (clash := by_pixel["value"].nunique() > 1).any():
-        log.warning("%s: %d pixels are labelled as two classes, and are left out.", path.name, clash.sum())
-        merged = merged[~clash]
-    return merged.reset_index()
+def _one_label_each(pixels: pd.DataFrame, when: str, task: str, notes: dict[str, Any]) -> pd.DataFrame:
+    """Repeats count once, values of one pixel are averaged, and a pixel that is given two classes is left out."""
+    by_pixel = pixels.sort_values("value").groupby([*PIXEL, when], dropna=False)
+    merged = by_pixel.agg(
+        value=("value", "mean" if task == "regression" else "first"), group=("group", "min"), polygon=("polygon", "all")
+    )
+    kinds = by_pixel["value"].nunique()
+    for what, count in ((_DUPLICATES, (by_pixel.size() - kinds).sum()), (_CONFLICTS, (kinds > 1).sum())):
+        notes[what] = notes.get(what, 0) + int(count)
+    return (merged if task == "regression" else merged[kinds == 1]).reset_index()
 
 
 def _thinned(pixels: pd.DataFrame, spec: Map, path: Path) -> pd.DataFrame:
@@ -121,5 +171,5 @@ def _thinned(pixels: pd.DataFrame, spec: Map, path: Path) -> pd.DataFrame:
         return pixels
     log.info("%s labels %d pixels. A fixed sample of %d is used.", path.name, len(pixels), MOST_PIXELS)
     order = pd.Series(scatter(pixels["north"].to_numpy(), pixels["east"].to_numpy()))
-    strata = order.groupby(pixels["value"] if spec.task == "classification" else np.zeros(len(pixels)))
+    strata = order.groupby(pixels["value"] if spec.task != "regression" else np.zeros(len(pixels)))
     return pixels[strata.rank() <= np.ceil(strata.transform("size") * MOST_PIXELS / len(pixels))].reset_index(drop=True)

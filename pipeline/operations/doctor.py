@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from prestomap.pipeline.cluster import Cluster
+from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import BAD_INPUT, JobError
 from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.load import JobLike, as_job
@@ -43,7 +43,7 @@ def doctor(job: JobLike) -> list[Check]:
         kind: partial(probe, source, region, job.period.each_month, network)
         for kind, source in job.located_sources().items()
     }
-    trials |= {f"maps.{name}": partial(_labels, job, name) for name in job.maps}
+    trials |= {f"maps.{name}": partial(_labels, job, name) for name, spec in job.maps.items() if spec.labels}
     trials |= {"output": partial(_output, job), "weights": partial(_weights, job), "ray": partial(_ray, job)}
     return [_attempt(name, trial) for name, trial in trials.items()]
 
@@ -59,7 +59,7 @@ def _attempt(name: str, trial: Callable[[], str]) -> Check:
 
 def _labels(job: Job, name: str) -> str:
     spec = job.maps[name]
-    labels = read_labels(Path(job.locate(spec.labels)), spec, Grid(read_region(job), job.grid.tile))
+    labels = read_labels(Path(job.locate(str(spec.labels))), spec, Grid(read_region(job), job.grid.tile, job.grid.crs))
     return f"{len(labels.pixels):,} labelled pixels" + (f" of {len(labels.classes)} classes" if labels.classes else "")
 
 
@@ -79,8 +79,10 @@ def _output(job: Job) -> str:
 
 
 def _weights(job: Job) -> str:
-    config = load_weights(job).config
-    return f"{job.model.weights}: {config.depth} blocks of width {config.width}"
+    if (written := job.pretrain.start_from if job.model.weights == "pretrain" else job.model.weights) is None:
+        return "none are needed: the job pre-trains its own from scratch"
+    config = load_weights(job, written).config
+    return f"{written}: {config.depth} blocks of width {config.width}"
 
 
 def _ray(job: Job) -> str:

@@ -1,74 +1,104 @@
 """Map: a pool of actors encodes every pixel once, and writes every map from that."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-from prestomap.pipeline.cluster import Cluster
+from prestomap.models.heads.head import Head
+from prestomap.models.presto.weights import PUBLISHED
+from prestomap.models.student import Student
+from prestomap.pipeline.cluster.actors import through_actors
+from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.fingerprint import fingerprint
+from prestomap.pipeline.grid import Digests
 from prestomap.pipeline.progress import Tally, tally
+from prestomap.pipeline.stages import distil, finish
 from prestomap.pipeline.stages.cube import Built
-from prestomap.pipeline.stages.fit import Fitted, model_inputs
+from prestomap.pipeline.stages.exact import Model
+from prestomap.pipeline.stages.inference import Mapper, MapWork, read_tile
 from prestomap.pipeline.stages.outcome import Outcome, cause_of
-from prestomap.pipeline.stages.plan import Plan
-from prestomap.pipeline.stages.series import CubeReader
-from prestomap.pipeline.stores import maps
+from prestomap.pipeline.stages.plan import Plan, model_inputs
+from prestomap.pipeline.stores import products
+from prestomap.pipeline.stores.maps import Maps
+from prestomap.pipeline.stores.products import EMBEDDING, Product
 from prestomap.pipeline.stores.records import Records
 
 
-def make_maps(plan: Plan, built: Built, heads: dict[str, Fitted], cluster: Cluster) -> Outcome:
-    """Bring `maps.zarr` up to date, but for the tiles that the cube lacks."""
-    from prestomap.pipeline.stages.inference import Mapper, MapWork
+def make_maps(plan: Plan, built: Built, heads: dict[str, Head], cluster: Cluster, outcome: Outcome) -> None:
+    """Bring the period's maps up to date, but for the tiles that the cube lacks."""
+    job, inputs = plan.job, model_inputs(plan.job, plan.weights)
+    model = Model(plan.weights, job.inference.precision, heads) if plan.weights else None
+    smoothed = {name: job.maps[name].smooth for name, head in heads.items() if job.maps[name].smooth and head.classes}
+    made = {name: products.head_product(name, head, name in smoothed) for name, head in heads.items()}
+    if job.embeddings and model:
+        made[EMBEDDING] = products.embedding_product(fingerprint(inputs, model.precision), model.weights.config.width)
+    students: dict[str, Student] = {}
+    if job.inference.mode == "fast" and model:
+        students = distil.make_students(plan, built, model, {name: each.recipe for name, each in made.items()}, cluster)
+    audits = {name: student.about["audit"] for name, student in students.items()}
+    made |= {name: made[name].approximate(distil.identity(each), audits[name]) for name, each in students.items()}
+    made[products.COVERAGE] = products.coverage_product()
+    later = {name: products.smoothed_product(made[name], heads[name], metres) for name, metres in smoothed.items()}
 
-    assert plan.weights is not None
-    inputs = model_inputs(plan, plan.weights)
-    products = [
-        maps.map_product(name, each.provenance["fingerprint"], each.head.classes) for name, each in heads.items()
-    ]
-    products += [maps.embedding_product(fingerprint(inputs), plan.weights.config.width)] if plan.job.embeddings else []
-    products += [maps.coverage_product()]
-    store = maps.Maps(plan.output, str(plan.job.period))
-    frames = {zone: store.prepare(extent, products) for zone, extent in plan.grid.extents.items()}
-    store.describe(**{f"model_{key}": value for key, value in inputs.items()})
-    outcome = Outcome()
+    store, every = Maps(plan.output, str(job.period)), [*made.values(), *later.values()]
+    zones = {zone: store.arrays(store.prepare(extent, every)) for zone, extent in plan.grid.extents.items()}
+    for zone in zones if job.embeddings and model else ():
+        origins = [found["origin"] for found in plan.units.searches.found.values()]
+        store.describe_embedding(
+            zone,
+            len(made[EMBEDDING].layers[0].index),
+            PUBLISHED.url if job.model.weights == "presto" else f"urn:sha256:{inputs['encoder']}",
+            origins,
+        )
+    store.describe()
 
-    def stale(done: Tally) -> Iterator[MapWork]:
-        for block in plan.grid.blocks:
-            records = {
-                each.name: Records(plan.output, f"maps/{store.period}/{each.name}/{block.name}") for each in products
-            }
-            for patch, units in plan.units.of_block(block):
-                pixels = plan.units.pixels_fingerprint(patch, units)
-                expected = {
-                    each.name: records[each.name].expect(patch.tile.name, fingerprint(each.recipe, pixels))
-                    for each in products
-                }
-                if not (due := {name: record for name, record in expected.items() if not record.current}):
-                    done.add(kept=1)
-                    continue
-                if store.root.attrs["complete"]:
-                    store.describe(complete=False)
-                if patch.tile in built.outcome.failed_tiles:
-                    done.add(failed=1)
-                else:
-                    yield MapWork(patch, frames[patch.tile.zone], due)
-
-    reader = CubeReader.of(plan, built.frames)
-    arguments = (
-        plan.output,
-        reader,
-        plan.weights,
-        plan.job.inference.precision,
-        products,
-        {name: each.head for name, each in heads.items()},
-    )
+    outcome.details, digests = {"fast": audits} if audits else {}, Digests(plan.grid)
+    mapper = partial(Mapper, built.reader, zones, list(made.values()), model, students)
     with tally("map", len(plan.grid), "tiles") as done:
-        for work, result in cluster.actors(Mapper, stale(done), *arguments, most=len(plan.grid)):
+        stale = _stale(plan, built, store, list(made.values()), digests, done)
+        for work, result in through_actors(
+            cluster, mapper, partial(read_tile, built.reader, built.masks.files), stale, len(plan.grid)
+        ):
             if isinstance(result, BaseException):
-                outcome.note_failure(f"{work.patch.tile} map", cause := cause_of(result), work.patch.tile)
+                outcome.note_failure(f"{work.place.patch.tile} map", cause := cause_of(result), work.place.patch.tile)
                 for record in work.records.values():
                     record.fail(plan.output, cause)
+            done.add(made=result is None, failed=result is not None)
+    outcome.count(done)
+    if outcome.failed:
+        return
+
+    for name, product in later.items():
+        finish.smooth(product, smoothed[name], digests, plan.grid, store, zones, cluster)
+    layers = [layer for product in every for layer in product.layers]
+    finish.make_overviews([layer for layer in layers if layer.overview], digests, store, zones, cluster)
+    about: dict[str, Any] = {
+        "maps": list(job.maps),
+        "layers": [layer.name for layer in layers],
+        "model": inputs,
+        "fast": audits,
+    }
+    store.finished(content=fingerprint(digests.whole(), [each.recipe for each in every]), **about)
+
+
+def _stale(
+    plan: Plan, built: Built, store: Maps, made: list[Product], digests: Digests, done: Tally
+) -> Iterator[MapWork]:
+    """The tiles that lack a product. On the way, `digests` learns what every tile's pixels are."""
+    for block in plan.grid.blocks:
+        records = {each.name: Records(plan.output, f"maps/{store.period}/{each.name}/{block.name}") for each in made}
+        for patch, units in plan.units.of_block(block):
+            tile = patch.tile
+            under = built.masks.any(tile) and plan.units.pixels_fingerprint(patch, units)
+            digests[tile] = pixels = fingerprint(under, built.masks.identity(tile.zone, tile.box))
+            expected = {
+                each.name: records[each.name].expect(tile.name, fingerprint(each.recipe, pixels)) for each in made
+            }
+            if not (due := {name: record for name, record in expected.items() if not record.current}):
+                done.add(kept=1)
+                continue
+            store.unfinished()
+            if tile in built.outcome.failed_tiles:
                 done.add(failed=1)
             else:
-                done.add(made=1)
-    outcome.count(done)
-    store.describe(complete=not outcome.failed)
-    return outcome
+                yield MapWork(built.reader.place(patch, units), due)

@@ -1,5 +1,6 @@
 """What a stage did, and what it could not do."""
 
+import errno
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +10,13 @@ from prestomap.pipeline.progress import Tally
 from prestomap.stac.errors import ReadError
 from prestomap.stac.network import redact
 
-_FAILURES_KEPT = 20
+_FAILURES_KEPT = 200
 
 
 def cause_of(error: BaseException) -> str:
     """A worker's failure in one line. One that every other tile would meet too is raised instead."""
-    if isinstance(error, BAD_INPUT) and not isinstance(error, ReadError):
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    if full or (isinstance(error, BAD_INPUT) and not isinstance(error, ReadError)):
         raise error
     text = redact(error).strip().splitlines() or [""]
     return text[0] if isinstance(error, ReadError) else f"{type(error).__name__}: {text[0]}"
@@ -29,6 +31,7 @@ class Outcome:
     failed: int = 0
     failures: dict[str, str] = field(default_factory=dict)
     failed_tiles: set[Tile] = field(default_factory=set)
+    details: dict[str, Any] = field(default_factory=dict)
 
     def note_failure(self, what: str, cause: str, tile: Tile | None) -> None:
         if len(self.failures) < _FAILURES_KEPT:
@@ -40,4 +43,10 @@ class Outcome:
         self.made, self.kept, self.failed = self.made + tally.made, self.kept + tally.kept, self.failed + tally.failed
 
     def summary(self) -> dict[str, Any]:
-        return {"made": self.made, "kept": self.kept, "failed": self.failed, "failures": self.failures}
+        return {
+            "made": self.made,
+            "kept": self.kept,
+            "failed": self.failed,
+            "failures": self.failures.copy(),
+            **self.details,
+        }

@@ -1,47 +1,52 @@
 """Plan: check all that can be checked, cut the region into tiles, and search the sources."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import shapely
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.region import read_region
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.labels.periods import with_periods
+from prestomap.pipeline.labels.pixels import by_tile
 from prestomap.pipeline.labels.read import Labels, read_labels
 from prestomap.pipeline.progress import counted
 from prestomap.pipeline.stages import search
 from prestomap.pipeline.stages.units import Units
-from prestomap.pipeline.stores.cube import CUBE
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
+from prestomap.stac.months import Month
 from prestomap.stac.network import redact
 
 if TYPE_CHECKING:
-    from prestomap.models.weights import Weights
+    from prestomap.models.heads.head import Head
+    from prestomap.models.presto.weights import Weights
 
 log = logging.getLogger(__name__)
 
 _PLAN = "plan/plan.json"
 _GRID = "grid.json"
-DIRECTIONS = "s1_directions"
 
 
 @dataclass(frozen=True)
 class Checked:
-    """A job whose own files have all been read and found sound. Nothing has been written or searched yet."""
+    """A job whose own files have all been read and found sound. Nothing has been written or searched yet.
+
+    `weights` is None where none are needed, or until pre-training has made them. `heads` are those of other jobs.
+    """
 
     job: Job
     output: Output
     grid: Grid
-    labels: dict[str, Labels]
-    weights: "Weights | None"
+    labels: dict[str, Labels] = field(default_factory=dict)
+    weights: "Weights | None" = None
+    heads: dict[str, "Head"] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan(Checked):
     units: Units
 
@@ -56,58 +61,105 @@ class Plan(Checked):
         }
 
 
-def check(job: Job, with_model: bool) -> Checked:
-    output = Output(job.locate(job.output))
-    output.check()
-    grid = Grid(read_region(job), job.grid.tile)
-    _check_same_grid(output, grid)
-    maps = job.maps if with_model else {}
-    labels = {name: read_labels(Path(job.locate(spec.labels)), spec, grid) for name, spec in maps.items()}
-    return Checked(job, output, grid, labels, load_weights(job) if with_model and (maps or job.embeddings) else None)
+def check(job: Job, with_model: bool, look_at_output: bool = True) -> Checked:
+    output, grid = Output(job.locate(job.output)), Grid(read_region(job), job.grid.tile, job.grid.crs)
+    if look_at_output:
+        output.check()
+        _check_same_grid(output, grid)
+    if not with_model or not (job.maps or job.embeddings):
+        return Checked(job, output, grid)
+    labels = {
+        name: with_periods(
+            name, read_labels(Path(job.locate(spec.labels)), spec, grid), job, output if look_at_output else None
+        )
+        for name, spec in job.maps.items()
+        if spec.labels
+    }
+    heads = {name: _read_head(job.locate(spec.fitted), name) for name, spec in job.maps.items() if spec.fitted}
+    weights = None if job.model.weights == "pretrain" else load_weights(job, job.model.weights)
+    for name, head in heads.items():
+        check_head_fits(name, head, job, weights)
+    return Checked(job, output, grid, labels, weights, heads)
 
 
 def make_plan(checked: Checked, refresh: search.Refresh) -> Plan:
     job, grid, output = checked.job, checked.grid, checked.output
-    log.info(
-        "plan: %s of %d pixels in %s",
-        counted(len(grid), "tile"),
-        grid.size,
-        ", ".join(zone.name for zone in grid.extents),
-    )
-    searches = search.search(job, grid, output, refresh)
+    zones = ", ".join(zone.name for zone in grid.extents) if len(grid.extents) < 5 else f"{len(grid.extents)} zones"
+    log.info("plan: %s of %d pixels in %s", counted(len(grid), "tile"), grid.size, zones)
+    further: dict[str, set[Month]] = {}
+    for labels in checked.labels.values():
+        for start, own in labels.pixels.groupby("start"):
+            if months := set(Month.parse(str(start)).onwards(job.period.months)) - set(job.period.each_month):
+                for block in grid.blocks_holding({tile for tile, _ in by_tile(own, grid)}):
+                    further.setdefault(block.name, set()).update(months)
+    searches = search.search(job, grid, output, refresh, further)
     search.report(searches.found)
-    kept = (output.read_json(f"{CUBE}/zarr.json") or {}).get("attributes", {}).get(DIRECTIONS, {})
-    directions = kept["squares"] if kept.get("source") == radar_identity(job) else {}
-    plan = Plan(**vars(checked), units=Units(job, grid, searches, directions))
+    plan = Plan(**vars(checked), units=Units(job, grid, searches, set().union(*further.values())))
     plan.units.weather_cells  # noqa: B018  Raises now, not after the cube, if the weather misses the region.
-    output.write_json(
-        _PLAN,
-        {"format_version": FORMAT_VERSION, **plan.summary(), "job": _without_secrets(job.model_dump(mode="json"))},
-    )
+    output.write_json(_PLAN, {"format_version": FORMAT_VERSION, **plan.summary(), "job": describe_job(job)})
     return plan
 
 
-def radar_identity(job: Job) -> str:
-    """Directions that were chosen from another collection, or that the job had forced, are chosen anew."""
-    source = job.sources.s1
-    return fingerprint(source and (source.collection, source.direction))
+def side_plan(job: Job, output: Output, grid: Grid) -> Plan:
+    """For work that reads other sources, places or months than the job's own, in a folder of its own."""
+    return make_plan(Checked(job, output, grid), "never")
 
 
-def load_weights(job: Job) -> "Weights":
-    from prestomap.models.weights import Weights  # Importing torch takes seconds, and the cube has no need of it.
+def load_weights(job: Job, written: str) -> "Weights":
+    from prestomap.models.presto.weights import Weights  # torch takes seconds, and the cube has no need of it.
 
-    if job.model.weights == "pretrain":
-        raise JobError("`model.weights` is pretrain, and this release cannot pre-train. Use `presto`, or a path.")
-    weights = (
-        Weights.published() if job.model.weights == "presto" else Weights.load(Path(job.locate(job.model.weights)))
-    )
+    if written == "presto":
+        return Weights.published()
+    location = job.locate(written)
+    weights = Weights.from_bytes(read_file(location), location) if "://" in location else Weights.load(Path(location))
     if not weights.trained:
-        log.warning("%s is an untrained encoder. For real maps, use `weights: presto`.", job.model.weights)
+        log.warning("%s is an untrained encoder. For real maps, use `weights: presto`.", written)
     return weights
 
 
+def read_file(location: str) -> bytes:
+    folder, _, name = location.rpartition("/")
+    if (content := Output(folder).read(name)) is None:
+        raise JobError(f"There is no file at {location}. Relative paths start at the job file.")
+    return content
+
+
+def _read_head(location: str, name: str) -> "Head":
+    from prestomap.models.heads.head import Head
+
+    if "inputs" not in (head := Head.from_bytes(read_file(location), location)).about:
+        raise JobError(f"maps.{name}: {location} was not fitted by a job. Name a file from an output's heads/.")
+    return head
+
+
+def model_inputs(job: Job, weights: "Weights | None") -> dict[str, Any]:
+    """What a head is tied to, and never used without."""
+    return {
+        "start month": job.period.start.month,
+        "months": job.period.months,
+        "sources": list(job.sources.active()),
+        **({"encoder": weights.fingerprint()} if weights else {}),
+    }
+
+
+def check_head_fits(name: str, head: "Head", job: Job, weights: "Weights | None") -> None:
+    fitted, spec = head.about["inputs"] | {"task": head.task}, job.maps[name]
+    for key, value in (
+        model_inputs(job, weights) | ({"task": spec.task} if "task" in spec.model_fields_set else {})
+    ).items():
+        if fitted[key] != value:
+            raise JobError(
+                f"maps.{name}: the head was fitted with {key} {fitted[key]}, and this job has {value}. "
+                "Make the job match, or give `labels` and `label_period` so that it is fitted anew."
+            )
+
+
+def describe_job(job: Job) -> Any:
+    return _without_secrets(job.model_dump(mode="json"))
+
+
 def remember_grid(plan: Plan) -> None:
-    plan.output.write_json(_GRID, {"tile": plan.grid.size, "region": plan.grid.region.wkt})
+    plan.output.write_json(_GRID, {"tile": plan.grid.size, "crs": plan.grid.epsg, "region": plan.grid.region.wkt})
 
 
 def _check_same_grid(output: Output, grid: Grid) -> None:
@@ -119,6 +171,9 @@ def _check_same_grid(output: Output, grid: Grid) -> None:
             f"{output.root} holds tiles of {held['tile']} pixels, and `grid.tile` is {grid.size}. "
             "Set it back, or choose another `output`."
         )
+    if held["crs"] != grid.epsg:
+        before = f"EPSG:{held['crs']}" if held["crs"] else "UTM"
+        raise JobError(f"{output.root} is in {before}. Set `grid.crs` back, or choose another `output`.")
     region = shapely.from_wkt(held["region"])
     if not (region.equals_exact(grid.region, 1e-9) or grid.region.buffer(1e-7).covers(region)):
         raise JobError(

@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import product
 from typing import Any, Literal
 
@@ -17,6 +19,7 @@ from prestomap.pipeline.progress import counted, tally
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.stac import footprint, inventory
 from prestomap.stac.bands import Kind
+from prestomap.stac.months import Month
 from prestomap.stac.scene import Inventory
 from prestomap.stac.settings import Source
 
@@ -29,6 +32,7 @@ CELL_METRES = 100_000
 _STATE = "plan/search.json"
 _FRESH = timedelta(days=1)
 _IDS_SHOWN = 3
+_AT_ONCE = 4
 
 
 @dataclass
@@ -57,11 +61,17 @@ class Searches:
         self.output.write_json(_STATE, state | {"built": True, "reusable": state["reusable"] and whole})
 
 
-def search(job: Job, grid: Grid, output: Output, refresh: Refresh) -> Searches:
-    """The saved search if it still serves: a plan is carried out on the scenes that it listed, within a day."""
-    sources = job.located_sources()
+def search(
+    job: Job, grid: Grid, output: Output, refresh: Refresh, label_months: Mapping[str, Collection[Month]]
+) -> Searches:
+    """The saved search if it still serves: a plan is carried out on the scenes that it listed, within a day.
+
+    `label_months` has, by the name of a block, the further months that its labels need.
+    """
+    sources, period = job.located_sources(), job.period.each_month
     settings = {kind: source.model_dump() for kind, source in sources.items()}
-    question = fingerprint(settings, job.period, grid.region.wkb_hex, grid.size)
+    further = {name: sorted(months) for name, months in label_months.items()}
+    question = fingerprint(settings, str(job.period), grid.region.wkb_hex, grid.size, grid.epsg, further)
     state = output.read_json(_STATE) or {}
     searches = Searches(output, state.get("found", {}))
     if refresh != "always" and state.get("question") == question and state["reusable"]:
@@ -69,21 +79,52 @@ def search(job: Job, grid: Grid, output: Output, refresh: Refresh) -> Searches:
         if (refresh == "never") if state["built"] else fresh:
             return searches
 
+    def one(source: Source, block: Block | None) -> Inventory:
+        extra = further.get(block.name, []) if block else [month for months in further.values() for month in months]
+        months = sorted({*period, *extra})
+        found = inventory.search(source, _area(source.kind, block, grid), months, job.network)
+        found = found.model_copy(update={"settings": fingerprint(source.model_dump(exclude={"exclude"}))})
+        if in_use and (before := output.read_json(_file(source.kind, block))):
+            found = _with_vanished(found, Inventory.model_validate(before), months, source)
+        searches.save(found, block)
+        return found
+
+    in_use = output.exists("records")
     output.remove(_STATE)
-    with tally("search", sum(1 if kind == "weather" else len(grid.blocks) for kind in sources), "searches") as done:
+    total = sum(1 if kind == "weather" else len(grid.blocks) for kind in sources)
+    with tally("search", total, "searches") as done, ThreadPoolExecutor(_AT_ONCE) as pool:
         searches.found = {}
         for kind, source in sources.items():
             blocks: list[Block | None] = [None] if kind == "weather" else list(grid.blocks)
-            summary = _Summary(source)
-            for block in blocks:
-                found = inventory.search(source, _area(kind, block, grid), job.period.each_month, job.network)
-                searches.save(found, block)
-                summary.add(found)
-                done.add(made=1)
+            summary = _Summary(source, period)
+            for start in range(0, len(blocks), _AT_ONCE):
+                some = blocks[start : start + _AT_ONCE]
+                for block, found in zip(some, pool.map(partial(one, source), some), strict=True):
+                    summary.add(found, block)
+                    done.add(made=1)
             searches.found[kind] = summary.close(job, grid)
     state = {"format_version": FORMAT_VERSION, "question": question, "time": datetime.now(UTC).isoformat()}
     output.write_json(_STATE, state | {"built": False, "reusable": not searches._unsaved, "found": searches.found})
     return searches
+
+
+def _with_vanished(found: Inventory, before: Inventory, months: Sequence[Month], source: Source) -> Inventory:
+    """Scenes that have left the catalogue stay listed while their month has no new ones, so that it is not made again
+    from less.
+    """
+    if (before.settings, before.origin) != (found.settings, found.origin) or found.kind in inventory.TIMELESS:
+        return found
+    now, earlier = (
+        {(scene.month, scene.id, *scene.assets): scene for scene in each.scenes} for each in (found, before)
+    )
+    settled = set(months) - {key[0] for key in now.keys() - earlier.keys()}
+    vanished = [
+        scene
+        for key, scene in earlier.items()
+        if key not in now and scene.month in settled and scene.id not in (*found.left_out, *source.exclude)
+    ]
+    scenes = tuple(sorted([*found.scenes, *vanished], key=lambda scene: (scene.time, scene.id, *scene.assets)))
+    return found.model_copy(update={"scenes": scenes, "axes": found.axes or before.axes})
 
 
 def cells(bounds: footprint.Box) -> Iterator[tuple[int, int]]:
@@ -117,23 +158,27 @@ def _file(kind: Kind, block: Block | None) -> str:
 class _Summary:
     """What the searches of one source came to, in memory that does not grow with the region."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, period: Sequence[Month]) -> None:
+        self.source, self.period = source, period
         self.months: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.examples: defaultdict[str, list[str]] = defaultdict(list)
         self.unmatched = set(source.exclude)
-        self.origin = ""
+        self.origin, self.tile_passes = "", 0.0
 
-    def add(self, found: Inventory) -> None:
+    def add(self, found: Inventory, block: Block | None) -> None:
         self.origin = found.origin
+        scenes = [scene for scene in found.scenes if found.kind in inventory.TIMELESS or scene.month in self.period]
         if found.kind == "weather":  # A month needs both of its variables.
-            held = Counter(
-                month for month, _ in {(scene.month, name) for scene in found.scenes for name in scene.assets}
-            )
+            held = Counter(month for month, _ in {(scene.month, name) for scene in scenes for name in scene.assets})
             self.months.update(str(month) for month, variables in held.items() if variables == 2)
         else:
-            self.months.update(str(scene.month) for scene in found.scenes)
+            self.months.update(str(scene.month) for scene in scenes)
+        if block and block.region.area:
+            outline = block.region.convex_hull
+            self.tile_passes += (
+                sum(scene.footprint.intersection(outline).area for scene in scenes) / outline.area * len(block)
+            )
         self.unmatched -= found.left_out.keys()
         for name, reason in found.left_out.items():
             reason = inventory.SUPERSEDED if reason.startswith(inventory.SUPERSEDED) else reason
@@ -150,6 +195,7 @@ class _Summary:
         return {
             "origin": self.origin,
             "scenes": self.months.total(),
+            "passes": round(self.tile_passes / len(grid), 1),
             "empty_months": lacking,
             "left_out": {
                 reason: {"count": count, "examples": self.examples[reason]} for reason, count in self.reasons.items()

@@ -3,16 +3,17 @@
 import logging
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Grid, Patch, Tile, Zone, bounding_window
+from prestomap.pipeline.grid import Block, Box, Grid, Index, Patch, Tile, Zone
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.stages.search import CELL_METRES, Searches, cell_area, cells
 from prestomap.pipeline.stores.cube import LAYERS
@@ -27,6 +28,13 @@ from prestomap.stac.sources import landcover, optical, radar, terrain, weather_g
 log = logging.getLogger(__name__)
 
 Directions = dict[tuple[int, int], str]
+DIRECTIONS = "directions.json"
+
+
+def radar_identity(job: Job) -> str:
+    """Directions that were chosen from another collection, or that the job had forced, are chosen anew."""
+    source = job.sources.s1
+    return fingerprint(source and (source.collection, source.direction))
 
 
 @dataclass(frozen=True)
@@ -44,18 +52,13 @@ class Unit:
     def __str__(self) -> str:
         return f"{self.patch.tile} {self.kind}" + (f" {self.month}" if self.month else "")
 
-    def compute(self, network: Network) -> dict[str, NDArray[np.generic]]:
-        """The source's layers for the whole tile, packed. Only the box round the region's pixels is read."""
-        tile, mask = self.patch.tile, self.patch.mask()
-        packed = {layer.name: layer.blank(*mask.shape) for layer in LAYERS[self.kind]}
-        if mask.any():
-            window = bounding_window(*mask.nonzero())
-            values = self._composite(tile.target(*window), network)
-            for layer in LAYERS[self.kind]:
-                packed[layer.name][window] = layer.pack(np.where(mask[window], values[layer.name], np.nan))
-        return packed
+    def at(self, east: Index, north: Index, network: Network) -> dict[str, NDArray[Any]]:
+        """The source's layers at some pixels of the region, packed. Only the box round them is read."""
+        box = Box.around(east, north)
+        values = self.composite(box.target(self.patch.tile.zone), network)
+        return {layer.name: layer.pack(box.pick(values[layer.name], east, north)) for layer in LAYERS[self.kind]}
 
-    def _composite(self, target: Target, network: Network) -> dict[str, Pixels]:
+    def composite(self, target: Target, network: Network) -> dict[str, Pixels]:
         if self.kind == "s2":
             return optical.composite(self.scenes, target, network, self.cloud_buffer)
         if self.kind == "s1":
@@ -63,8 +66,31 @@ class Unit:
             for (column, row), direction in self.directions.items():
                 masks[direction] |= np.outer(target.y // CELL_METRES == row, target.x // CELL_METRES == column)
             return radar.composite(self.scenes, target, network, masks)
-        composite = terrain.composite if self.kind == "dem" else landcover.composite
-        return composite(self.scenes, target, network)
+        if self.kind == "dem":
+            return terrain.composite(self.scenes, target, network)
+        return landcover.composite(landcover.for_month(self.scenes, self.month) if self.month else (), target, network)
+
+
+def compute_together(units: Sequence[Unit], network: Network) -> Iterator[dict[str, NDArray[Any]]]:
+    """The packed layers of each of some neighbouring tiles, for one source and month.
+
+    They are read as one window, so that a scene's blocks are fetched and decoded once, not once for every tile.
+    """
+    masks = [unit.patch.mask() for unit in units]
+    boxes = [unit.patch.tile.box.holding(mask) for unit, mask in zip(units, masks, strict=True)]
+    if used := [box for box in boxes if box]:
+        whole = Box(*np.min(used, axis=0)[:2].tolist(), *np.max(used, axis=0)[2:].tolist())
+        scenes = {scene.id: scene for unit in units for scene in unit.scenes}
+        directions = {cell: way for unit in units for cell, way in unit.directions.items()}
+        merged = replace(units[0], scenes=tuple(scenes.values()), directions=directions)
+        values = merged.composite(whole.target(merged.patch.tile.zone), network)
+    for unit, mask, box in zip(units, masks, boxes, strict=True):
+        packed = {layer.name: layer.blank(*mask.shape) for layer in LAYERS[unit.kind]}
+        if box:
+            own = unit.patch.tile.box.window(box)
+            for layer in LAYERS[unit.kind]:
+                np.copyto(packed[layer.name][own], layer.pack(values[layer.name][whole.window(box)]), where=mask[own])
+        yield packed
 
 
 @dataclass(frozen=True)
@@ -82,25 +108,35 @@ class WeatherUnit:
 class Units:
     """Deals the saved searches out to tiles.
 
-    `directions` holds the radar direction of each 100 km square: those that the cube keeps, and new choices as they
+    `directions` holds the radar direction of each 100 km square: those that the output keeps, and new choices as they
     are made.
     """
 
-    def __init__(self, job: Job, grid: Grid, searches: Searches, directions: dict[str, str]) -> None:
-        self.job, self.grid, self.searches, self.directions = job, grid, searches, directions
+    def __init__(self, job: Job, grid: Grid, searches: Searches, label_months: Collection[Month] = ()) -> None:
+        self.job, self.grid, self.searches = job, grid, searches
+        kept = searches.output.read_json(DIRECTIONS) or {}
+        self.directions: dict[str, str] = kept["squares"] if kept.get("source") == radar_identity(job) else {}
+        self._directions_saved = len(self.directions)
         self.months = job.period.each_month
+        self.all_months = tuple(sorted({*self.months, *label_months}))
         self.kinds: tuple[Kind, ...] = tuple(kind for kind in job.sources.active() if kind != "weather")
 
     @property
     def per_tile(self) -> int:
         return sum(1 if kind == "dem" else len(self.months) for kind in self.kinds)
 
-    def of_block(self, block: Block, only: Collection[Tile] | None = None) -> Iterator[tuple[Patch, list[Unit]]]:
+    def of_block(
+        self, block: Block, only: Collection[Tile] | None = None, months: Sequence[Month] = ()
+    ) -> Iterator[tuple[Patch, list[Unit]]]:
+        """Each tile's units for the job's period, or for other `months`."""
+        months = months or self.months
         scenes = {kind: self.searches.load(kind, block).scenes for kind in self.kinds}
         trees = {kind: shapely.STRtree([scene.reach for scene in own]) for kind, own in scenes.items()}
         digests = {(kind, scene.id): self._digest(kind, scene) for kind, own in scenes.items() for scene in own}
-        covers = {month: landcover.for_month(scenes.get("landcover", ()), month) for month in self.months}
-        directions = self._choose_directions(block, scenes.get("s1", ()))
+        covers = {month: landcover.for_month(scenes.get("landcover", ()), month) for month in months}
+        directions = self._choose_directions(
+            block, tuple(scene for scene in scenes.get("s1", ()) if scene.month in self.months)
+        )
         cloud_buffer = self.job.sources.s2.cloud_buffer if self.job.sources.s2 else 0
 
         for patch in block.patches(only):
@@ -124,10 +160,10 @@ class Units:
             return {None: near}
         if kind == "landcover":
             ids = {scene.id for scene in near}
-            return {month: [scene for scene in covers[month] if scene.id in ids] for month in self.months}
-        by_month: dict[Month | None, list[Scene]] = {month: [] for month in self.months}
+            return {month: [scene for scene in covers[month] if scene.id in ids] for month in covers}
+        by_month: dict[Month | None, list[Scene]] = {month: [] for month in covers}
         for scene in near:
-            by_month[scene.month].append(scene)
+            by_month.get(scene.month, []).append(scene)
         return by_month
 
     def _choose_directions(self, block: Block, scenes: tuple[Scene, ...]) -> Directions:
@@ -144,6 +180,11 @@ class Units:
                 self.directions[key] = best
             if key in self.directions:
                 chosen[cell] = self.directions[key]
+        if len(self.directions) > self._directions_saved:
+            self._directions_saved = len(self.directions)
+            self.searches.output.write_json(
+                DIRECTIONS, {"source": radar_identity(self.job), "squares": self.directions}
+            )
         if scenes and not any(scene.direction in chosen.values() for scene in scenes):
             log.warning(
                 "s1: no scene of %s is %s, the direction in use there, so it has no radar. "
@@ -168,16 +209,16 @@ class Units:
     def weather(self) -> list[WeatherUnit]:
         scenes = self.searches.load("weather").scenes if self.weather_cells else ()
         units = []
-        for month in self.months if scenes else ():
+        for month in self.all_months if scenes else ():
             own = tuple(scene for scene in scenes if scene.month == month)
             units.append(WeatherUnit(month, own, fingerprint([self._digest("weather", scene) for scene in own])))
         return units
 
-    def pixels_fingerprint(self, patch: Patch, units: list[Unit]) -> str:
-        """Of everything that a tile's series are read from."""
-        return fingerprint(
-            patch.identity, [unit.fingerprint for unit in units], [unit.fingerprint for unit in self.weather]
-        )
+    def pixels_fingerprint(self, patch: Patch, units: list[Unit], months: Sequence[Month] = ()) -> str:
+        """Of everything that a tile's series are read from, in the job's period or in other `months`."""
+        wanted = {None, *(months or self.months)}
+        every: list[Unit | WeatherUnit] = [*units, *self.weather]
+        return fingerprint(patch.identity, [unit.fingerprint for unit in every if unit.month in wanted])
 
     @cached_property
     def _spellings(self) -> dict[Kind, tuple[str, str]]:

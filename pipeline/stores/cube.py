@@ -1,13 +1,14 @@
 """`cube.zarr`: monthly composites in physical units."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from prestomap.pipeline.grid import Extent, Zone
 from prestomap.pipeline.stores import georeference
 from prestomap.pipeline.stores.layers import Layer, class_attributes
 from prestomap.pipeline.stores.output import Output
 from prestomap.pipeline.stores.records import forget
-from prestomap.pipeline.stores.store import Frame, Store
+from prestomap.pipeline.stores.store import LEVEL, Frame, Store
 from prestomap.stac import bands
 from prestomap.stac.months import Month
 from prestomap.stac.scene import Axes
@@ -15,6 +16,7 @@ from prestomap.stac.sources.landcover import CLASSES
 
 CUBE = "cube.zarr"
 WEATHER_LEVEL = "weather"
+_DROPPED = "prestomap:dropped_months"
 
 
 def _monthly(name: str, dtype: str, scale: float | None = None, **attributes: object) -> Layer:
@@ -60,12 +62,31 @@ class Cube(Store):
         """Room for a zone's tiles and months, and the arrays of each source that is on the 10 m grid."""
         frame = self.lay_out(Frame(extent, months[0], len(months)))
         group = self.group(extent.zone)
+        gone: Any = group.attrs.get(_DROPPED, [])
+        if set(gone) & set(map(str, months)):
+            group.update_attributes({_DROPPED: sorted(set(gone) - set(map(str, months)))})
         for kind in kinds:
             if absent := [layer for layer in LAYERS[kind] if layer.name not in group]:
                 forget(self.output, f"cube/{kind}/{extent.zone.name}")
                 for layer in absent:
                     self.create(frame, layer)
         return frame
+
+    def keep_only(self, frame: Frame, months: Sequence[Month]) -> None:
+        """Delete every other month. It keeps its place on the time axis, since closing the gap would move every
+        shard.
+        """
+        zone = frame.extent.zone
+        dropped = [month for month in (frame.first.onwards(frame.months) if frame.first else ()) if month not in months]
+        group = self.group(zone)
+        gone: Any = group.attrs.get(_DROPPED, [])
+        for month in dropped:
+            for kind, layers in LAYERS.items() if str(month) not in gone else ():
+                forget(self.output, f"cube/{kind}/{zone.name}/{month}")
+                for layer in layers if kind != "dem" else ():
+                    level = WEATHER_LEVEL if kind == "weather" else LEVEL
+                    self.output.remove(f"{self.name}/{zone.name}/{level}/{layer.name}/c/{frame.step(month)}")
+        group.update_attributes({_DROPPED: [str(month) for month in dropped]})
 
     def prepare_weather(self, frame: Frame, cells: Axes) -> None:
         """The weather's group. On another grid the months that it held have no place, and are read again if needed."""
@@ -75,7 +96,7 @@ class Cube(Store):
             layer.name in group for layer in LAYERS["weather"]
         ):
             return
-        forget(self.output, "cube/weather")
+        forget(self.output, f"cube/weather/{zone.name}")
         group = self.root.require_group(zone.name).create_group(WEATHER_LEVEL, overwrite=True)
         georeference.write_geographic_axes(group, cells)
         if frame.first:

@@ -12,32 +12,41 @@ from prestomap.stac.months import Month
 from prestomap.stac.raster import Target
 from prestomap.stac.scene import Axes
 
-_CONVENTIONS = {"proj": "f17cb550-5864-4468-aeb7-f3180cfb622f", "spatial": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4"}
+_UUIDS = {
+    "proj": "f17cb550-5864-4468-aeb7-f3180cfb622f",
+    "spatial": "689b58e2-cf7b-45e0-9fff-9cfc0883d6b4",
+    "multiscales": "d35379db-88df-4056-af3a-620245f8e347",
+}
 
 
-def geozarr_attributes(extent: Extent) -> dict[str, Any]:
+def conventions(*more: str) -> list[dict[str, str]]:
+    schema = "https://raw.githubusercontent.com/zarr-conventions/{}/refs/tags/v0.1/schema.json"
+    return [
+        {"name": name, "uuid": _UUIDS[name], "schema_url": schema.format(name)} for name in (*more, "proj", "spatial")
+    ]
+
+
+def geozarr_attributes(extent: Extent, factor: int = 1) -> dict[str, Any]:
     """For a group and for each array in it. The transform is in Affine order, from the outer corner."""
     left, _, _, top = extent.bounds
-    schema = "https://raw.githubusercontent.com/zarr-conventions/{}/refs/tags/v0.1/schema.json"
+    metres, (rows, columns) = METRES * factor, (-(-side // factor) for side in extent.shape)
     return {
-        "zarr_conventions": [
-            {"name": name, "uuid": uuid, "schema_url": schema.format(name)} for name, uuid in _CONVENTIONS.items()
-        ],
+        "zarr_conventions": conventions(),
         "proj:code": f"EPSG:{extent.zone.epsg}",
         "spatial:dimensions": ["y", "x"],
-        "spatial:shape": list(extent.shape),
-        "spatial:transform": [float(number) for number in (METRES, 0, left, 0, -METRES, top)],
-        "spatial:bbox": [float(edge) for edge in extent.bounds],
+        "spatial:shape": [rows, columns],
+        "spatial:transform": [float(number) for number in (metres, 0, left, 0, -metres, top)],
+        "spatial:bbox": [float(edge) for edge in (left, top - rows * metres, left + columns * metres, top)],
         "spatial:registration": "pixel",
     }
 
 
-def write_projected_axes(group: zarr.Group, extent: Extent) -> None:
-    left, _, _, top = extent.bounds
-    centres = Target.grid(extent.zone.epsg, left, top, extent.shape, METRES)
+def write_projected_axes(group: zarr.Group, extent: Extent, factor: int = 1) -> None:
+    (left, _, _, top), metres = extent.bounds, METRES * factor
+    centres = Target.grid(extent.zone.epsg, left, top, geozarr_attributes(extent, factor)["spatial:shape"], metres)
     for name, values in (("x", centres.x), ("y", centres.y)):
         write_axis(group, name, values, standard_name=f"projection_{name}_coordinate", units="m", axis=name.upper())
-    _write_crs(group, extent.zone.epsg, GeoTransform=f"{left} {METRES} 0 {top} 0 {-METRES}")
+    _write_crs(group, extent.zone.epsg, GeoTransform=f"{left} {metres} 0 {top} 0 {-metres}")
 
 
 def write_geographic_axes(group: zarr.Group, axes: Axes) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ class Layer:
         scale: The physical value of one stored unit.
         leading: The dimension before the two of space, if there is one.
         index: That dimension's coordinates, unless it is `time`.
+        overview: How a map's overviews are made from it, if it has any.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Layer:
     scale: float | None = None
     leading: str | None = None
     index: tuple[Any, ...] = ()
+    overview: Literal["mean", "mode"] | None = "mean"
 
     @property
     def fill(self) -> float:
@@ -48,11 +50,14 @@ class Layer:
             return values.astype(self.dtype)
         limits = np.iinfo(self.dtype)
         low, high = limits.min + (self.fill == limits.min), limits.max - (self.fill == limits.max)
-        numbers = np.rint(values / (self.scale or 1)).clip(low, high)
-        return np.where(np.isnan(numbers), self.fill, numbers).astype(self.dtype)
+        numbers = np.rint(np.divide(values, self.scale or 1, dtype=np.float32)).clip(low, high)
+        np.copyto(numbers, self.fill, where=np.isnan(numbers))
+        return np.asarray(numbers, self.dtype)
 
     def unpack(self, numbers: NDArray[Any]) -> NDArray[np.float32]:
-        return np.where(numbers == self.fill, np.nan, numbers.astype(np.float32) * np.float32(self.scale or 1))
+        values: NDArray[np.float32] = np.multiply(numbers, np.float32(self.scale or 1), dtype=np.float32)
+        np.copyto(values, np.nan, where=numbers == self.fill)
+        return values
 
     def blank(self, *shape: int) -> NDArray[Any]:
         return np.full(shape, self.fill, self.dtype)

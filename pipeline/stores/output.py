@@ -1,14 +1,17 @@
 """The output folder: whose it is, and small files in it. Names here are relative to it."""
 
 import json
+import os
 import posixpath
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import filelock
 import fsspec
 
 from prestomap.pipeline.errors import JobError
@@ -16,8 +19,15 @@ from prestomap.pipeline.errors import JobError
 FORMAT_VERSION = 1
 _MARKER = "prestomap.json"
 _MOVE = "move.json"
-_LOCK = ".lock"
-_HARMLESS = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep", _LOCK}
+_HARMLESS = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep"}
+_MOVES_AT_ONCE = 32
+# Clients would ask a cloud's metadata address for credentials. On a cloud node, set the variable to allow that.
+_NO_METADATA_ADDRESS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
+}
+_CLIENT_OPTIONS: dict[str, dict[str, Any]] = {"gs": {"token": "google_default"}, "az": {"anon": False}}
 
 
 def check_format(version: object, what: str) -> None:
@@ -43,10 +53,24 @@ class Output:
             return fsspec.filesystem("file", auto_mkdir=True)
         scheme = self.root.partition("://")[0]
         try:
-            return fsspec.filesystem(scheme, use_listings_cache=False)
+            return fsspec.filesystem(scheme, **self._options())
         except ImportError:
-            package = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}[scheme]
-            raise JobError(f"The output {self.root} needs the package {package}. Install it.") from None
+            raise JobError(
+                f"{self.root} needs a storage client. Install it: pip install 'prestomap[{scheme}]'."
+            ) from None
+
+    def _options(self) -> dict[str, Any]:
+        for name, value in _NO_METADATA_ADDRESS.items():
+            os.environ.setdefault(name, value)
+        scheme = self.root.partition("://")[0]
+        return {"use_listings_cache": False, **_CLIENT_OPTIONS.get(scheme, {})}
+
+    def zarr(self, name: str = "") -> dict[str, Any]:
+        """The arguments with which zarr or xarray open a store or array here."""
+        return {"store": self.url(name), "storage_options": None if self.is_local else self._options()}
+
+    def below(self, name: str) -> "Output":
+        return Output(self.url(name))
 
     def url(self, name: str = "") -> str:
         return f"{self.root.rstrip('/')}/{name}".rstrip("/")
@@ -69,9 +93,13 @@ class Output:
         """Whole or not at all. Object stores see to that themselves."""
         target = self.url(name)
         staged = f"{target}.{uuid.uuid4().hex}.partial" if self.is_local else target
-        self.fs.pipe_file(staged, content)
-        if staged != target:
-            self.fs.mv(staged, target)
+        try:
+            self.fs.pipe_file(staged, content)
+            if staged != target:
+                Path(staged).replace(target)
+        finally:
+            if staged != target:
+                Path(staged).unlink(missing_ok=True)
 
     def write_json(self, name: str, content: object) -> None:
         self.write(name, json.dumps(content, indent=1, ensure_ascii=False, default=str).encode())
@@ -93,21 +121,31 @@ class Output:
             else:
                 self.fs.rm_file(self.url(name))
 
-    def move_file(self, source: str, target: str) -> None:
-        if self.is_local:
-            self.fs.mv(self.url(source), self.url(target))
-        else:
-            self.fs.cp_file(self.url(source), self.url(target))
-            self.fs.rm_file(self.url(source))
+    def move_files(self, moves: Iterable[tuple[str, str]]) -> None:
+        def move(source: str, target: str) -> None:
+            if self.is_local:
+                self.fs.mv(self.url(source), self.url(target))
+            else:
+                self.fs.cp_file(self.url(source), self.url(target))
+                self.fs.rm_file(self.url(source))
+
+        moves = iter(moves)
+        with ThreadPoolExecutor(1 if self.is_local else _MOVES_AT_ONCE) as pool:
+            while batch := list(islice(moves, 100 * _MOVES_AT_ONCE)):
+                list(pool.map(move, *zip(*batch, strict=True)))
 
     def move_folder(self, source: str, target: str) -> None:
-        """Rename a folder. Where that takes many steps, the next `claim` finishes an interrupted move."""
+        """Rename a folder. Where that takes many steps, `finish_move` completes an interrupted one."""
         if self.is_local and not self.exists(target):
             self.fs.mv(self.url(source), self.url(target))
             return
         self.write_json(_MOVE, [source, target])
-        for name in self.files(source):
-            self.move_file(f"{source}/{name}", f"{target}/{name}")
+        # A Zarr store opens at neither place while its data is on the way.
+        if self.exists(f"{source}/zarr.json"):
+            self.move_files([(f"{source}/zarr.json", f"{target}/zarr.moving")])
+        self.move_files((f"{source}/{name}", f"{target}/{name}") for name in self.files(source))
+        if self.exists(f"{target}/zarr.moving"):
+            self.move_files([(f"{target}/zarr.moving", f"{target}/zarr.json")])
         self.remove(source)
         self.remove(_MOVE)
 
@@ -123,21 +161,12 @@ class Output:
                 "Name a new or empty folder."
             )
 
-    @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Make the output ours, and keep other runs on this machine out of it."""
+    def adopt(self) -> None:
+        """Mark the output as prestomap's."""
         self.check()
         if not self.exists(_MARKER):
             self.write_json(_MARKER, {"format_version": FORMAT_VERSION})
-        lock = filelock.FileLock(self.url(_LOCK), blocking=False)
-        try:
-            if self.is_local:
-                lock.acquire()
-        except filelock.Timeout:
-            raise JobError(f"Another run is working in {self.root}. Wait for it, or stop it.") from None
-        try:
-            if move := self.read_json(_MOVE):
-                self.move_folder(*move)
-            yield
-        finally:
-            lock.release()
+
+    def finish_move(self) -> None:
+        if move := self.read_json(_MOVE):
+            self.move_folder(*move)

@@ -60,6 +60,13 @@ class Records:
                 key, ending, _ = name.split(".")
                 self._endings[key].append(ending)
 
+    def failed(self) -> list[str]:
+        return [key for key, endings in self._endings.items() if FAILED in endings]
+
+    def __len__(self) -> int:
+        """How many are of finished work."""
+        return len(self._endings) - len(self.failed())
+
     def expect(self, key: str, fingerprint: str) -> Record:
         return Record(f"{self.folder}/{key}", fingerprint, tuple(self._endings.get(key, ())))
 

@@ -1,7 +1,7 @@
 """A Zarr store on the fixed grid, with a group for each zone. Only the driver uses `Store`; workers get a `Frame`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,15 +10,16 @@ import zarr
 from numpy.typing import NDArray
 from zarr.codecs import BloscCodec
 
-from prestomap.pipeline.grid import Extent, Tile, Zone
+from prestomap.pipeline.grid import Box, Extent, Tile, Zone
 from prestomap.pipeline.stores import georeference
 from prestomap.pipeline.stores.layers import Layer
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output, check_format
 from prestomap.stac.months import Month
 
 LEVEL = "0"
+OVERVIEW_SHARD = 512
 _LARGEST_CHUNK = 256
-_FRAME = "prestomap:frame"
+FRAME = "prestomap:frame"
 
 
 @dataclass(frozen=True)
@@ -39,61 +40,86 @@ class Frame:
     def step(self, month: Month) -> int:
         return month - (self.first or month)
 
-    def window(self, tile: Tile, rows: slice = slice(None), columns: slice = slice(None)) -> tuple[slice, slice]:
-        """Where a tile, or part of it, is in the arrays."""
-        top, left = self.extent.corner(tile)
-        down, across = range(top, top + tile.size)[rows], range(left, left + tile.size)[columns]
-        return slice(down.start, down.stop), slice(across.start, across.stop)
+    def window(self, box: Box) -> tuple[slice, slice]:
+        """Where a box of pixels is in the arrays."""
+        return self.extent.box.window(box)
 
     def to_json(self) -> dict[str, Any]:
-        extent = asdict(self.extent) | {"zone": self.extent.zone.epsg}
-        return {"extent": extent, "first": self.first and str(self.first), "months": self.months}
+        return {"extent": asdict(self.extent), "first": self.first and str(self.first), "months": self.months}
 
     @classmethod
     def from_json(cls, saved: Any) -> "Frame":
-        extent = Extent(**saved["extent"] | {"zone": Zone(saved["extent"]["zone"])})
+        extent = Extent(**saved["extent"] | {"zone": Zone(**saved["extent"]["zone"])})
         return cls(extent, Month.parse(saved["first"]) if saved["first"] else None, saved["months"])
 
 
-def open_array(store_url: str, zone: Zone, name: str, level: str = LEVEL) -> "zarr.Array[Any]":
-    return zarr.open_array(f"{store_url}/{zone.name}/{level}/{name}", mode="r+", zarr_format=3)
+@dataclass(frozen=True)
+class Arrays:
+    """One zone of a store, as a worker reads and writes it."""
 
+    store: Output
+    frame: Frame
 
-def write_tile(
-    store_url: str, frame: Frame, tile: Tile, name: str, numbers: NDArray[Any], month: Month | None = None
-) -> None:
-    """Write one whole shard, which no other task touches."""
-    leading = ... if month is None else frame.step(month)
-    open_array(store_url, tile.zone, name)[(leading, *frame.window(tile))] = numbers
+    def open(self, name: str, level: str = LEVEL) -> "zarr.Array[Any]":
+        return zarr.open_array(
+            **self.store.zarr(f"{self.frame.extent.zone.name}/{level}/{name}"), mode="r+", zarr_format=3
+        )
+
+    def write(self, name: str, tile: Tile, numbers: NDArray[Any], month: Month | None = None) -> None:
+        """One whole shard, which no other task touches."""
+        self.open(name)[(... if month is None else self.frame.step(month), *self.frame.window(tile.box))] = numbers
+
+    def read(self, name: str, box: Box, months: Sequence[Month] = ()) -> NDArray[Any]:
+        """Packed (..., y, x), or (month, y, x) for a run of months. Beyond the arrays is the fill value."""
+        array, (rows, columns) = self.open(name), self.frame.window(box)
+        leading = slice(self.frame.step(months[0]), self.frame.step(months[-1]) + 1) if months else ...
+        (top, bottom), (left, right) = (
+            np.clip([edges.start, edges.stop], 0, size).tolist()
+            for edges, size in zip((rows, columns), array.shape[-2:], strict=True)
+        )
+        numbers = np.asarray(array[leading, top:bottom, left:right])
+        if numbers.shape[-2:] == box.shape:
+            return numbers
+        whole = np.full((*numbers.shape[:-2], *box.shape), array.fill_value, array.dtype)
+        if numbers.size:
+            whole[..., top - rows.start : bottom - rows.start, left - columns.start : right - columns.start] = numbers
+        return whole
 
 
 class Store:
     def __init__(self, output: Output, name: str, kind: str) -> None:
         """Open or create the store, and finish any change of layout that was interrupted."""
         self.output, self.name, self.url = output, name, output.url(name)
+        self._place = output.zarr(name)
         self._journal = f"relayout-{name.removesuffix('.zarr')}"
         if output.exists(f"{name}/zarr.json"):
-            self.root = zarr.open_group(self.url, mode="r+", use_consolidated=False)
+            self.root = zarr.open_group(**self._place, mode="r+", use_consolidated=False)
             check_format(self.root.attrs.get("prestomap:format_version"), self.url)
         else:
             output.remove(self._journal)
             attributes = {"Conventions": "CF-1.11", "prestomap:store": kind, "prestomap:format_version": FORMAT_VERSION}
-            self.root = zarr.create_group(self.url, zarr_format=3, attributes=attributes | {"complete": False})
+            self.root = zarr.create_group(**self._place, zarr_format=3, attributes=attributes | {"complete": False})
         self._finish_relayout()
 
     def describe(self, **attributes: Any) -> None:
         """Set attributes of the root, and bring the consolidated metadata that readers use up to date."""
-        self.root = zarr.open_group(self.url, mode="r+", use_consolidated=False).update_attributes(attributes)
+        self.root = zarr.open_group(**self._place, mode="r+", use_consolidated=False).update_attributes(attributes)
         with warnings.catch_warnings(action="ignore"):  # That consolidation is not yet in the Zarr v3 specification.
-            zarr.consolidate_metadata(self.url, zarr_format=3)
+            zarr.consolidate_metadata(self.root.store, zarr_format=3)
 
     def group(self, zone: Zone, level: str = LEVEL) -> zarr.Group:
         return self.root.require_group(zone.name).require_group(level)
 
+    def arrays(self, frame: Frame) -> Arrays:
+        return Arrays(self.output.below(self.name), frame)
+
+    def held(self, zone: Zone) -> Frame | None:
+        saved = self.group(zone).attrs.get(FRAME)
+        return Frame.from_json(saved) if saved else None
+
     def lay_out(self, wanted: Frame) -> Frame:
         """Make the zone's arrays span at least this frame, and return what they span. No data is lost."""
-        saved = self.group(wanted.extent.zone).attrs.get(_FRAME)
-        held = Frame.from_json(saved) if saved else None
+        held = self.held(wanted.extent.zone)
         frame = held.union(wanted) if held else wanted
         if held is None:
             self._write_frame(frame)
@@ -108,10 +134,15 @@ class Store:
         return frame
 
     def create(self, frame: Frame, layer: Layer, level: str = LEVEL, cells: tuple[int, int] | None = None) -> None:
-        """An empty array with a shard for each tile and month; or, on a coarse grid of `cells`, for each month."""
-        group, size = self.group(frame.extent.zone, level), frame.extent.size
+        """An empty array with a shard for each tile and month; or, on a coarse grid of `cells`, for each month.
+
+        A level that is a number above 0 is an overview, coarser by that power of two.
+        """
+        group, factor = self.group(frame.extent.zone, level), 1 if cells else 2 ** int(level)
+        size = frame.extent.size if factor == 1 else OVERVIEW_SHARD
+        attributes = {} if cells else georeference.geozarr_attributes(frame.extent, factor)
         shape, shard, chunk = (
-            (cells, cells, cells) if cells else (frame.extent.shape, (size, size), (_chunk(size),) * 2)
+            (cells, cells, cells) if cells else (attributes["spatial:shape"], (size, size), (_chunk(size),) * 2)
         )
         leading = () if layer.leading is None else (frame.months if layer.leading == "time" else len(layer.index),)
         together = (1,) if layer.leading == "time" else leading
@@ -126,7 +157,7 @@ class Store:
             fill_value=layer.fill,
             compressors=BloscCodec(cname="zstd", clevel=2, shuffle="shuffle"),
             dimension_names=[*filter(None, [layer.leading]), *(("latitude", "longitude") if cells else ("y", "x"))],
-            attributes=layer.cf_attributes() | ({} if cells else georeference.geozarr_attributes(frame.extent)),
+            attributes=layer.cf_attributes() | attributes,
             overwrite=True,
         )
 
@@ -147,7 +178,7 @@ class Store:
             if frame.first:
                 georeference.write_time_axis(group, frame.first, frame.months)
         georeference.write_projected_axes(self.group(zone), frame.extent)
-        self.group(zone).update_attributes(attributes | {_FRAME: frame.to_json()})
+        self.group(zone).update_attributes(attributes | {FRAME: frame.to_json()})
 
     def _finish_relayout(self) -> None:
         """Growing north, west or into the past renumbers shards. They wait outside the store meanwhile, so that a
@@ -166,15 +197,17 @@ class Store:
         if not output.exists(f"{journal}/parked"):
             self.describe(complete=False)
             for path, _ in moving:
-                for key in output.files(f"{self.name}/{path}/c"):
-                    output.move_file(f"{self.name}/{path}/c/{key}", f"{journal}/{path}/{key}")
+                shards = f"{self.name}/{path}/c"
+                output.move_files((f"{shards}/{key}", f"{journal}/{path}/{key}") for key in output.files(shards))
             output.write(f"{journal}/parked", b"")
         self._write_frame(frame)
         self.describe()
         for path, steps in moving:
-            for key in output.files(f"{journal}/{path}"):
-                moved = "/".join(str(int(index) + step) for index, step in zip(key.split("/"), steps, strict=True))
-                output.move_file(f"{journal}/{path}/{key}", f"{self.name}/{path}/c/{moved}")
+            keys = output.files(f"{journal}/{path}")
+            moved = ("/".join(map(str, np.array(key.split("/"), int) + steps)) for key in keys)
+            output.move_files(
+                (f"{journal}/{path}/{key}", f"{self.name}/{path}/c/{new}") for key, new in zip(keys, moved, strict=True)
+            )
         output.remove(f"{journal}/intent.json")
         output.remove(journal)
 

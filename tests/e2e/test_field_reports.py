@@ -10,13 +10,13 @@ import xarray as xr
 from planetary_computer import sas
 
 from prestomap import pipeline
-from prestomap.models.embed import Embedder
+from prestomap.models.presto.embed import Embedder
+from prestomap.models.presto.tokens import Inputs
+from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series
-from prestomap.models.tokens import Inputs
-from prestomap.models.weights import Weights
-from prestomap.pipeline.grid import Extent, Tile, Zone
-from prestomap.pipeline.stages.series import CubeReader
-from prestomap.pipeline.stores.store import Frame
+from prestomap.pipeline.grid import Patch, Tile, Zone
+from prestomap.pipeline.stages.series import Place, Reader
+from prestomap.pipeline.stores.output import Output
 from prestomap.stac.access import locate
 from prestomap.stac.item import asset_at
 from prestomap.stac.months import Month
@@ -91,11 +91,9 @@ def scene_job(folder, numbers, catalog=None, **changes):
 
 
 def test_13_each_pixel_gets_the_location_of_its_own_centre():
-    tile, (rows, columns) = Tile(Zone(32631), 6250, 69_999, 8), np.ones((3, 5)).nonzero()
-    reader = CubeReader(
-        "", {tile.zone: Frame(Extent(tile.zone, 8, 6250, 69_999, 6251, 70_000))}, (Month(2020, 6),), (), {}
-    )
-    ((_, series),) = reader.series(tile, rows, columns)
+    tile = Tile(Zone(32631), 6250, 69_999, 8)
+    reader = Reader(Output(""), {}, (Month(2020, 6),), (), {}, Network())
+    series = reader.read(Place(Patch(tile, None), []), *tile.pixels(np.ones((3, 5), bool))).series()
     lon, lat = scenes.lonlat(scenes.target(3, 5))
     np.testing.assert_allclose(series.latlon, np.column_stack([lat.flat, lon.flat]), atol=1e-7, rtol=0)
 

@@ -3,7 +3,7 @@
 import pytest
 import shapely
 
-from prestomap.models.weights import Weights
+from prestomap.models.presto.weights import Weights
 from prestomap.stac import settings
 from prestomap.stac.months import Month
 from prestomap.stac.probe import probe

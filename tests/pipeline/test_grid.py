@@ -77,4 +77,4 @@ def test_tiles_between_two_islands_are_not_worked_on():
 )
 def test_a_region_too_small_or_too_large_is_refused(box, size, message):
     with pytest.raises(JobError, match=message):
-        Grid(shapely.box(*box), size)
+        len(Grid(shapely.box(*box), size))

@@ -9,8 +9,8 @@ import xarray as xr
 import yaml
 from typer.testing import CliRunner
 
-from prestomap.models.weights import Weights
-from prestomap.pipeline.cli import app
+from prestomap.models.presto.weights import Weights
+from prestomap.pipeline.commands.cli import app
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import Landscape
 from prestomap.stac.months import Month
@@ -41,7 +41,7 @@ class Farm:
 
     def map(self, column="cover", **changes):
         task = "regression" if column == "biomass" else "classification"
-        return {"task": task, "labels": str(self.folder / "points.csv"), "column": column} | changes
+        return {"task": task, "labels": str(self.folder / "points.csv"), "column": column, "head": "linear"} | changes
 
     def job(self, folder, **changes):
         job = {

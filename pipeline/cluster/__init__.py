@@ -1,0 +1,1 @@
+"""Everything that touches Ray. No other package imports it."""

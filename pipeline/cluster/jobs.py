@@ -1,0 +1,61 @@
+"""The Ray Jobs API."""
+
+import logging
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from prestomap.pipeline.errors import JobError, UnfinishedError
+from prestomap.stac.network import redact
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    address: str
+    state: str
+
+    def __str__(self) -> str:
+        return f"Job {self.id} is {self.state} on {self.address}. `prestomap status` shows its progress."
+
+
+def send(address: str, folder: Path, entrypoint: str, variables: dict[str, str], follow: bool) -> Submission:
+    """Ray's client sends the token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
+    if (
+        any(name in os.environ for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"))
+        or Path("~/.ray/auth_token").expanduser().exists()
+    ):
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    # These would silently take the place of the address that was given.
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+        os.environ.pop(name, None)
+    from ray.exceptions import AuthenticationError
+    from ray.job_submission import JobStatus, JobSubmissionClient
+
+    logging.getLogger("ray").setLevel(logging.WARNING)
+    address = address if "://" in address else f"http://{address}"
+    try:
+        client = JobSubmissionClient(address)
+        name = client.submit_job(entrypoint=entrypoint, runtime_env={"working_dir": str(folder), "env_vars": variables})
+    except AuthenticationError:
+        raise JobError(f"{address} refused the token. Set RAY_AUTH_TOKEN to the cluster's.") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = redact(error).strip().splitlines()[-1]
+        raise JobError(
+            f"The job could not be sent to {address} ({cause}). "
+            f"Give the dashboard's address, such as http://127.0.0.1:8265, and set RAY_AUTH_TOKEN."
+        ) from None
+
+    shown, state = 0, client.get_job_status(name)
+    while follow:
+        state, logs = client.get_job_status(name), client.get_job_logs(name)
+        print(logs[shown:], end="", file=sys.stderr, flush=True)
+        if state.is_terminal():
+            break
+        shown = len(logs)
+        time.sleep(2)
+    if state in (JobStatus.FAILED, JobStatus.STOPPED):
+        raise UnfinishedError(f"Job {name} has {state.value.lower()}. Submit it again to carry on.")
+    return Submission(name, address, state.value.lower())

@@ -1,0 +1,1 @@
+"""The papers' benchmarks, on data at hand or in a folder of the user's."""

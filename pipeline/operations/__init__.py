@@ -1,0 +1,1 @@
+"""What an operator does round a run: check, price, submit and watch it."""

@@ -1,0 +1,1 @@
+"""Training an encoder: its samples, and the loop that Ray Train runs."""
