@@ -131,7 +131,7 @@ class Forest(Arrays):
         forest = (RandomForestRegressor if classic else ExtraTreesRegressor)(
             trees,
             max_features=(0.1 if classic else 0.2) if data.task == "regression" else "sqrt",
-            min_samples_leaf=2 if data.task == "regression" else 1,
+            min_samples_leaf=2,  # In leaves of one sample, class weights would have no effect.
             max_leaf_nodes=_MOST_LEAVES if len(data.targets) > _MOST_LEAVES else None,
             random_state=seed,
         ).fit(data.features, data.targets if data.targets.shape[1] > 1 else data.targets[:, 0], data.weights)

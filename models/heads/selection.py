@@ -23,6 +23,7 @@ FeatureSet = Literal["auto", "embedding", "both"]
 _PENALTIES = {"classification": (10, 100, 1), "multilabel": (10, 100, 1), "regression": (100, 10_000, 1000, 10, 1)}
 _TREES, _TRIAL_TREES = 100, 32
 _MOST_VALIDATED = 4000
+_FEWEST_BALANCED = 10
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Training:
         return self.targets.argmax(1) if self.task == "classification" else np.zeros(len(self.targets), np.intp)
 
     def weights(self) -> NDArray[np.float64]:
-        """Halfway to balanced: rare classes are heard, and common ones are not mapped away."""
-        weights = np.bincount(self.strata)[self.strata] ** -0.5
+        """Classes are balanced, as in the paper, but a handful of labels does not get the weight of a whole class."""
+        weights = 1 / np.maximum(np.bincount(self.strata), _FEWEST_BALANCED)[self.strata]
         return np.asarray(weights / weights.mean())
 
 

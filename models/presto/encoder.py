@@ -39,9 +39,12 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, real: Tensor | None) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(
-            query, key, value, None if real is None else real[:, None, None]
-        )
+        keys = None if real is None else real[:, None, None]
+        if query.requires_grad and query.is_cpu:  # At this head width, its gradient takes three times as long in bfloat16.
+            with torch.autocast("cpu", enabled=False):
+                mixed = functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), keys)
+        else:
+            mixed = functional.scaled_dot_product_attention(query, key, value, keys)
         projected: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
         return projected
 

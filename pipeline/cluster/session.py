@@ -42,6 +42,8 @@ def _environment(**values: str) -> Iterator[None]:
 def _ray() -> Any:
     # Under `uv run`, Ray would otherwise ship the current folder and rebuild the environment for every worker.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    # It would answer a scheduler's SIGTERM with a stack dump.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     import ray
 
     return ray
@@ -59,6 +61,7 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
 
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": _TOKEN}
     user_home, reachable = str(Path.home()), ray_constants.ENABLE_RAY_CLUSTER
+    settings["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin while they wait starve the other workers.
     with tempfile.TemporaryDirectory(prefix="prestomap-") as home, _environment(**settings):
         # Without this file in its home, the head asks metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")

@@ -64,6 +64,8 @@ def on_workers(cluster: Cluster, work: Callable[[Member], None], workers: int | 
                 storage_path=scratch.fs._strip_protocol(scratch.root),
                 storage_filesystem=files,
                 failure_config=FailureConfig(max_failures=_RESTARTS),
+                # Threads that spin while they wait make training tens of times slower on a busy machine.
+                worker_runtime_env={"env_vars": {"OMP_WAIT_POLICY": "PASSIVE"}},
             ),
         )
         try:
