@@ -40,7 +40,9 @@ class Attention(nn.Module):
     def forward(self, tokens: Tensor, real: Tensor | None) -> Tensor:
         query, key, value = self.qkv(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         keys = None if real is None else real[:, None, None]
-        if query.requires_grad and query.is_cpu:  # At this head width, its gradient takes three times as long in bfloat16.
+        if (
+            query.requires_grad and query.is_cpu
+        ):  # At this head width, its gradient takes three times as long in bfloat16.
             with torch.autocast("cpu", enabled=False):
                 mixed = functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), keys)
         else:

@@ -35,3 +35,25 @@ def evaluate(
     """Score methods on a benchmark, beside the paper's figures."""
     with reporting(as_json):
         show(pipeline.evaluate(task, weights, data, listed(methods), months, listed(drop)), as_json)
+
+
+@app.command()
+def bench(
+    only: Annotated[
+        str | None, typer.Option(help="Some of encoder, pretraining, ingest, exact, fast and meteor.")
+    ] = None,
+    side: Annotated[
+        int, typer.Option(min=64, max=4096, help="Pixels across the landscape. Fast mode's is twice that.")
+    ] = 1024,
+    weights: Annotated[str, typer.Option(help="`presto`, a file, or `random`.")] = "presto",
+    folder: Annotated[Path | None, typer.Option(help="Keep the synthetic landscapes here, to use them again.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure speed against plain baselines on this machine. It takes about a quarter of an hour on two cores."""
+    with reporting(as_json):
+        import yaml
+
+        from prestomap.pipeline.bench.run import bench
+
+        figures = bench(listed(only), side, weights, folder)
+    show(figures if as_json else yaml.safe_dump(figures, sort_keys=False), as_json)
