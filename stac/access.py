@@ -18,6 +18,7 @@ from prestomap.stac.settings import Network
 _CDSE_BUCKET = "eodata"
 _CDSE_ENDPOINT = "https://eodata.dataspace.copernicus.eu"
 _CDSE_CONNECTIONS = 4
+_LOCAL_READS = 2
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def check_credentials(asset: Asset, network: Network) -> None:
 
 def connections(asset: Asset, network: Network) -> int:
     """How many requests one worker may have open to the asset's host."""
+    if is_local(asset.href):
+        return min(network.connections, _LOCAL_READS)
     return min(network.connections, _CDSE_CONNECTIONS if urlparse(asset.href).netloc == _CDSE_BUCKET else 256)
 
 

@@ -20,7 +20,7 @@ class Network(Section):
     timeout: float = Field(default=30, gt=0, le=3600)
     attempts: int = Field(default=7, ge=1, le=100)
     backoff: float = Field(default=0.5, ge=0, le=60)
-    connections: int = Field(default=48, ge=1, le=256)
+    connections: int = Field(default=64, ge=1, le=256)
     mirrors: dict[str, str] = {}
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def encoder_rates(weights: Weights, series: Series) -> dict[str, Any]:
         rates |= {name: _best_rate(peer, inputs)} if peer else {}
     ours, expected = Embedder(weights), Embedder(weights, "float32")(series)
     for embed in (Embedder(weights, "float32"), Embedder(weights, fused=False), ours):
-        rates[f"prestomap ({embed.runtime})"] = len(series) / seconds(lambda: embed(series), 2)  # noqa: B023
+        rates[f"prestomap ({embed.runtime})"] = len(series) / seconds(partial(embed, series), 2)
 
     # Multiply-adds of the model as written, for the tokens that these pixels have.
     config, tokens = weights.config, Inputs.of(series).present().sum(1).double()
@@ -130,9 +131,8 @@ def pretraining_rates(series: Series) -> dict[str, Any]:
                 loss.backward()
             optimiser.step()
 
-        return len(inputs.values) / min(
-            seconds(lambda: step(part), 2) for part in ((16, 64, 256) if precision == "float32" else (64,))
-        )
+        parts = (16, 64, 256) if precision == "float32" else (64,)
+        return len(inputs.values) / min(seconds(partial(step, part), 2) for part in parts)
 
     plain, ours = rate("float32"), rate("auto")
     return {

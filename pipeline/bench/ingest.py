@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -16,43 +17,35 @@ import numpy as np
 import pystac
 
 from prestomap.pipeline.bench.scene import seconds
+from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.job.load import load_job
-from prestomap.pipeline.job.schema import Sources
+from prestomap.pipeline.job.schema import Compute, Sources
 from prestomap.pipeline.stages.plan import Plan, check, make_plan
 from prestomap.pipeline.stages.units import Unit, compute_together
 from prestomap.stac.bands import OPTICAL, SCL
-from prestomap.stac.settings import OpticalSource
+from prestomap.stac.settings import Network, OpticalSource
 from prestomap.stac.sources.optical import NOT_CLEAR
 
 _DELAY = 0.05
 
 
 def ingest_rates(job_file: Path, cores: int) -> dict[str, Any]:
-    """Seconds to composite a year, without writing it. Every contender has the same cores."""
-    folder = job_file.parent / "catalog"
-    plan, ours = _plan(job_file, str(folder)), list[Any]()
-    times = {"prestomap": seconds(lambda: ours.append(_composite(plan, cores)), 2)}
-    result: dict[str, Any] = {}
+    """Seconds to composite a year, without writing it. Every contender has the same cores, and is warm."""
+    folder, ours, theirs = job_file.parent / "catalog", list[Any](), list[Any]()
+    plan, result = _plan(job_file, str(folder)), dict[str, Any]()
+    with closing(Cluster(Compute(address="local"), Path(os.devnull))) as cluster:
+        times = {"prestomap": seconds(lambda: ours.append(_composite(plan, cluster)), 3)}
+        for name, delay in (("over HTTP", 0), ("with 50 ms a request", _DELAY)):
+            with _served(folder, delay) as url:
+                times[name] = seconds(partial(_composite, _plan(job_file, url), cluster), 2)
     if importlib.util.find_spec("odc") and importlib.util.find_spec("odc.stac"):
-        theirs: list[Any] = []
-        times["odc-stac"] = seconds(lambda: theirs.append(_odc(folder, cores)))
-        box = next(iter(plan.grid.blocks[0].each_tile())).box
-        same = theirs[0]["B11"].sel(
-            x=(np.arange(box.west, box.east) + 0.5) * 10,
-            y=(np.arange(box.north, box.south, -1) - 0.5) * 10,
-            method="nearest",
-        )
-        mine = np.stack([month[0]["B11"] for month in ours[0]])
-        result |= {
+        times["odc-stac"] = seconds(lambda: theirs.append(_odc(folder, cores)), 2)
+        centres = next(iter(plan.grid.blocks[0].each_tile())).target()
+        difference = np.nanmax(abs(ours[0] - theirs[0]["B11"].reindex(x=centres.x, y=centres.y).values))
+        result = {
             "ratio": round(times["odc-stac"] / times["prestomap"], 2),
-            "largest_difference": round(
-                float(np.nanmax(abs(np.where(mine == 65535, np.nan, mine) / 1e4 - same.values))), 6
-            ),
+            "largest_difference": round(float(difference), 6),
         }
-    for name, delay in (("over HTTP", 0), ("with 50 ms a request", _DELAY)):
-        with _served(folder, delay) as url:
-            remote = _plan(job_file, url)
-            times[name] = seconds(lambda: _composite(remote, cores), 2)  # noqa: B023
     return result | {
         "seconds": {name: round(each, 2) for name, each in times.items()},
         "latency_ratio": round(times["over HTTP"] / times["with 50 ms a request"], 2),
@@ -69,12 +62,21 @@ def _plan(job_file: Path, catalog: str) -> Plan:
     return make_plan(checked, "always")
 
 
-def _composite(plan: Plan, cores: int) -> list[Any]:
+def _composite(plan: Plan, cluster: Cluster) -> Any:
+    """Every band of every tile. It returns one band of the first tile, to compare."""
     by_month: dict[object, list[Unit]] = {}
     for unit in (unit for block in plan.grid.blocks for _, units in plan.units.of_block(block) for unit in units):
         by_month.setdefault(unit.month, []).append(unit)
-    with ThreadPoolExecutor(cores) as pool:
-        return list(pool.map(lambda units: list(compute_together(units, plan.job.network)), by_month.values()))
+    months = {
+        units[0].month: band
+        for units, band in cluster.tasks(_month, by_month.values(), plan.job.network, cpus=plan.units.cpus)
+    }
+    return np.array([months[month] for month in plan.units.months], float)
+
+
+def _month(units: list[Unit], network: Network) -> Any:
+    numbers = [tile["B11"] for tile in compute_together(units, network)]
+    return np.where(numbers[0] == 65535, np.nan, numbers[0] / 1e4)
 
 
 def _odc(folder: Path, cores: int) -> Any:

@@ -127,10 +127,10 @@ class Cluster:
         return self.ray.put(value)
 
     def tasks(
-        self, function: Callable[..., Result], items: Iterable[Item], *arguments: Any
+        self, function: Callable[..., Result], items: Iterable[Item], *arguments: Any, cpus: float = 1
     ) -> Iterator[tuple[Item, Result | BaseException]]:
         """`function(item, *arguments)` for each item, as they finish. Items are drawn only as workers come free."""
-        for item, reference in self._finished(function, items, arguments):
+        for item, reference in self._finished(function, items, arguments, cpus):
             yield item, self.outcome(reference)
 
     def gather(
@@ -156,19 +156,19 @@ class Cluster:
                 self.ray.cancel(result, force=True)
 
     def _finished(
-        self, function: Callable[..., Any], items: Iterable[Item], arguments: tuple[Any, ...]
+        self, function: Callable[..., Any], items: Iterable[Item], arguments: tuple[Any, ...], cpus: float = 1
     ) -> Iterator[tuple[Item, Any]]:
         items = iter(items)
         if not (first := list(itertools.islice(items, 1))):
             return
         ray, items = self.ray, itertools.chain(first, items)
-        remote = ray.remote(max_retries=RETRIES)(function)
+        remote = ray.remote(max_retries=RETRIES, num_cpus=cpus)(function)
         running: dict[Any, Item] = {}
         sized = -math.inf
         try:
             while True:
                 if monotonic() - sized > 2:  # The surplus waits in Ray's queue, which is what makes a cluster grow.
-                    sized, room = monotonic(), self.settings.workers or 2 * sum(self.node_cpus) + 2
+                    sized, room = monotonic(), self.settings.workers or int(2 * sum(self.node_cpus) / cpus) + 2
                 for item in itertools.islice(items, max(0, room - len(running))):
                     running[remote.remote(item, *arguments)] = item
                 if not running:

@@ -143,7 +143,7 @@ class _Stage:
         total = (len(plan.grid) if only is None else len(only)) * plan.units.per_tile
         with tally("cube", total, "composites") as done:
             for sheet, result in self.cluster.tasks(
-                ingest.write_sheet, self._stale(only, done), plan.output, plan.job.network
+                ingest.write_sheet, self._stale(only, done), plan.output, plan.job.network, cpus=plan.units.cpus
             ):
                 failures: Any = (
                     dict.fromkeys(range(len(sheet.units)), result) if isinstance(result, BaseException) else result

@@ -122,6 +122,11 @@ class Units:
         self.kinds: tuple[Kind, ...] = tuple(kind for kind in job.sources.active() if kind != "weather")
 
     @property
+    def cpus(self) -> float:
+        """For a task that reads scenes. Two share a core where they would wait for a network."""
+        return 1 if all(kind in self._spellings for kind in self.kinds) else 0.5
+
+    @property
     def per_tile(self) -> int:
         return sum(1 if kind == "dem" else len(self.months) for kind in self.kinds)
 

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from prestomap.stac.raster import Lookup, Numbers, Pixels, Target, pick
 from prestomap.stac.scene import Scene
+from prestomap.stac.sources.passes import Readers
 
 Mask = NDArray[np.bool_]
 
@@ -43,8 +43,14 @@ class Piece(NamedTuple):
             or not math.isclose(numbers.offset, (shift - _BIAS) * _STEP)
         ):
             return cls.of(numbers.physical(), lookup)
-        steps = np.full(np.add(numbers.stored.shape, 2), _NO_NUMBER)
-        np.add(np.minimum(numbers.stored, 65534 - shift), shift, out=steps[1:-1, 1:-1], where=numbers.valid)
+        steps = np.pad(numbers.stored, 1, constant_values=_NO_NUMBER)
+        inner = steps[1:-1, 1:-1]
+        if inner.max(initial=0) >= _NO_NUMBER - shift:
+            np.minimum(inner, _NO_NUMBER - shift - 1, out=inner)
+        if shift:
+            inner += shift
+        if not numbers.valid.all():
+            inner[~numbers.valid] = _NO_NUMBER
         return cls(steps, lookup)
 
     def as_floats(self) -> "Piece":
@@ -80,7 +86,7 @@ def median_of_passes(
     read: Callable[[Scene, str], Piece | None],
     usable: Mapping[str, Mask],
     target: Target,
-    pool: ThreadPoolExecutor,
+    pool: Readers,
 ) -> tuple[dict[str, Pixels], Pixels]:
     """Each variable's median over passes, and how many passes gave each pixel any value.
 
@@ -126,7 +132,7 @@ def _read_ahead(
     scenes: Sequence[Scene],
     variables: Sequence[str],
     read: Callable[[Scene, str], Piece | None],
-    pool: ThreadPoolExecutor,
+    pool: Readers,
     ahead: int,
 ) -> Iterator[tuple[str, dict[str, Piece]]]:
     requests = ((name, {scene.id: pool.submit(read, scene, name) for scene in scenes}) for name in variables)

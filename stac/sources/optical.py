@@ -74,8 +74,10 @@ def superseded(items: Sequence[Item]) -> dict[str, str]:
 def composite(scenes: Sequence[Scene], target: Target, network: Network, cloud_buffer: float = 0) -> dict[str, Pixels]:
     """The ten bands, NaN where no pass was clear, and the number of clear passes. `cloud_buffer` is in metres."""
     with readers(scenes, network) as pool:
-        masks = pool.map(lambda scene: _clear(scene, target, network, cloud_buffer), scenes)
-        clear = {scene.id: mask & target.within(scene.reach) for scene, mask in zip(scenes, masks, strict=True)}
+        masks = [pool.submit(_clear, scene, target, network, cloud_buffer) for scene in scenes]
+        clear = {
+            scene.id: mask.result() & target.within(scene.reach) for scene, mask in zip(scenes, masks, strict=True)
+        }
         useful = [scene for scene in scenes if clear[scene.id].any()]
 
         def read(scene: Scene, band: str) -> Piece | None:

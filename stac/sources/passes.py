@@ -1,14 +1,19 @@
 """What the optical and radar composites share: passes, and reading their scenes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 from prestomap.stac.access import connections
 from prestomap.stac.errors import ReadError
 from prestomap.stac.scene import Scene
 from prestomap.stac.settings import Network
+
+T = TypeVar("T")
 
 # Half an orbit: scenes of one satellite that are closer than this are pieces of one pass.
 _ONE_PASS = timedelta(minutes=50)
@@ -35,12 +40,28 @@ def naming(scene: Scene) -> Iterator[None]:
         raise ReadError(f"item {scene.id}: {error}", error.status) from None
 
 
-@contextmanager
-def readers(scenes: Sequence[Scene], network: Network) -> Iterator[ThreadPoolExecutor]:
-    """Threads for concurrent requests. After a failure, reads that have not begun are dropped."""
-    limit = min((connections(asset, network) for scene in scenes for asset in scene.assets.values()), default=1)
-    pool = ThreadPoolExecutor(limit)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
+class Readers:
+    """Threads for concurrent requests. They outlive a composite, because a new thread must set up PROJ and
+    reconnect.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._pool, self._futures = _pool(threads), WeakSet[Future[Any]]()
+
+    def submit(self, read: Callable[..., T], *arguments: Any) -> Future[T]:
+        self._futures.add(future := self._pool.submit(read, *arguments))
+        return future
+
+    def close(self) -> None:
+        """Drop the reads that have not begun."""
+        wait([future for future in list(self._futures) if not future.cancel()])
+
+
+@cache
+def _pool(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads)
+
+
+def readers(scenes: Sequence[Scene], network: Network) -> closing[Readers]:
+    limits = (connections(asset, network) for scene in scenes for asset in scene.assets.values())
+    return closing(Readers(min(limits, default=1)))
