@@ -1,0 +1,122 @@
+"""Locks, interruptions, a full disk and object storage."""
+
+import errno
+import json
+import os
+import signal
+import time
+from contextlib import ExitStack
+
+import pytest
+import xarray as xr
+
+from prestomap import pipeline
+from prestomap.pipeline.cluster.actors import through_actors
+from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.job.schema import Compute
+from prestomap.pipeline.stages import ingest
+from prestomap.pipeline.stores import lock
+from prestomap.pipeline.stores.output import Output
+from tests.support import storage
+from tests.support.commands import started, until
+from tests.support.jobs import cli, read
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with storage.moto() as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def clean(farm, tmp_path_factory, ray_cluster):
+    pipeline.run(job := farm.job(tmp_path_factory.mktemp("clean")))
+    return job.parent / "out"
+
+
+def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken_over(farm, clean, tmp_path):
+    def records():
+        return len(list(tmp_path.glob("out/records/**/*.json")))
+
+    job = farm.job(tmp_path, compute={"workers": 1})
+    with started("run", job, log=tmp_path / "log") as first:
+        until(records)
+        assert "Another run is working" in cli("run", job).stderr
+        assert pipeline.status(job).state == "running"
+        first.send_signal(signal.SIGINT)
+        assert first.wait(60) == 130
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert pipeline.status(job).state == "interrupted"
+
+    before = records()
+    with started("run", job, log=tmp_path / "log"):
+        until(lambda: records() > before)
+    assert pipeline.status(job).state == "died"
+
+    assert pipeline.run(job).stages["cube"]["kept"] > before
+    xr.testing.assert_equal(read(tmp_path / "out/maps.zarr"), read(clean / "maps.zarr"))
+    assert cli("status", job).exit_code == 0
+
+
+def test_a_full_disk_stops_the_run_and_leaves_the_stores_readable(farm, clean, tmp_path, monkeypatch):
+    write = ingest.write_sheet
+
+    def filling(sheet, *arguments):
+        if sheet.units[0].kind == "s1":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(sheet, *arguments)
+
+    monkeypatch.setattr(ingest, "write_sheet", filling)
+    result = cli("run", job := farm.job(tmp_path))
+    assert (result.exit_code, "No space left" in result.stderr) == (1, True)
+    assert not xr.open_datatree(tmp_path / "out/cube.zarr", engine="zarr").load().attrs["complete"]
+    monkeypatch.undo()
+    pipeline.run(job)
+    xr.testing.assert_equal(read(tmp_path / "out/maps.zarr"), read(clean / "maps.zarr"))
+
+
+def test_an_item_that_kills_every_actor_is_set_aside_and_the_rest_are_done(ray_cluster, tmp_path):
+    def make(_):
+        return lambda item, _: os._exit(1) if item == 3 else item * 2
+
+    cluster = Cluster(Compute(), tmp_path / "log")
+    results = dict(through_actors(cluster, make, lambda item: item, range(8), 8))
+    cluster.close()
+    assert isinstance(results.pop(3), Exception)
+    assert results == {item: item * 2 for item in (0, 1, 2, 4, 5, 6, 7)}
+
+
+def test_each_run_leaves_a_record(clean):
+    record = json.loads(next(clean.glob("runs/*.json")).read_text())
+    assert (record["state"], record["job"]["period"]["start"], len(record["weights"])) == ("complete", "2023-05", 32)
+    assert record["progress"]["map"]["made"] == 2
+    assert {"prestomap", "ray", "torch"} <= record["versions"].keys()
+    composite = json.loads(next(clean.glob("records/cube/s1/*/2023-06/**/*.json")).read_text())
+    assert composite["scenes"] == ["S1_20230615"]
+
+
+def test_a_job_on_object_storage_gives_the_local_map(farm, clean, s3, tmp_path):
+    job = farm.job(tmp_path, output="s3://maps/quick")
+    with started("run", job, log=tmp_path / "log") as driver:
+        assert driver.wait(300) == 0, (tmp_path / "log").read_text()
+    xr.testing.assert_equal(read("s3://maps/quick/maps.zarr"), read(clean / "maps.zarr"))
+    assert pipeline.status("s3://maps/quick").complete
+    assert pipeline.run(job).stages["map"]["made"] == 0
+
+
+def test_a_lease_is_refused_while_it_beats_and_taken_over_once_it_stops(s3, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.5)
+    output, here = Output("s3://maps/lease"), lock.this_process()
+    with ExitStack() as stack:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(lock, "this_process", lambda: here | {"machine": "elsewhere"})
+            stack.enter_context(lock.claim(output))
+        with pytest.raises(pipeline.JobError, match="Another run"), lock.claim(output):
+            pass
+    for number, dead in ((5, {"machine": "elsewhere"}), (7, {"began": time.time() - 1e6})):
+        output.write_json(f"locks/{number}", here | dead)
+        with lock.claim(output):
+            assert output.read_json(f"locks/{number + 1}")["pid"] == os.getpid()

@@ -1,0 +1,152 @@
+"""Each place is mapped exactly once, wherever it is."""
+
+import numpy as np
+import pandas as pd
+import pyproj
+import pytest
+import shapely
+import xarray as xr
+
+from prestomap import pipeline
+from prestomap.models.presto.weights import Weights
+from prestomap.pipeline.demo import catalog
+from prestomap.pipeline.demo.landscape import NAMES, Landscape
+from tests.support import scenes
+from tests.support.jobs import Farm, class_names, read, write_job
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def mapped_pixels(output, name):
+    """(lon, lat, value) of every pixel of every zone that has one."""
+    found = []
+    for zone in xr.open_datatree(output / "maps.zarr", engine="zarr").children.values():
+        layer = zone["0"][name].load()
+        x, y = (axis[layer.notnull()] for axis in np.meshgrid(layer.x, layer.y))
+        lon, lat = pyproj.Transformer.from_crs(layer.rio.crs, 4326, always_xy=True).transform(x, y)
+        found.append((lon, lat, layer.values[layer.notnull()]))
+    return len(found), *np.concatenate(found, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("lon", "lat", "grid", "zones"),
+    [(6, 48, {}, 2), (36, 0, {}, 4), (180, -16.5, {}, 2), (6, 48, {"crs": "EPSG:3035"}, 1)],
+    ids=["zone edge", "zone edge on the equator", "antimeridian", "one CRS"],
+)
+def test_no_gap_double_strip_or_seam(farm, tmp_path, lon, lat, grid, zones):
+    """The scene is a slope that rises to the north-east, and the map is to give its height back."""
+    epsg = 32600 + int((lon + 179) // 6) + 1
+    to_scene = pyproj.Transformer.from_crs(4326, epsg, always_xy=True).transform
+    left, top = np.round(to_scene(lon - 1e-9, lat), -1) + np.array([-600, 600])
+    rows, columns = np.mgrid[:120, :120] + 0.5
+    around = shapely.box(lon - 0.01, lat - 0.01, lon + 0.01, lat + 0.01)
+    if lon == 180:
+        around = shapely.union(
+            shapely.box(179.99, lat - 0.01, 180, lat + 0.01), shapely.box(-180, lat - 0.01, -179.99, lat + 0.01)
+        )
+    item = scenes.optical_item(tmp_path, "slope", 3000 + 10 * (columns - rows), grid=(epsg, left, top), outline=around)
+
+    def height(lons, lats):
+        x, y = to_scene(lons, lats)
+        return ((x - left) + (y - top)) / 10
+
+    def wrapped(lons):
+        return (lons + 180) % 360 - 180
+
+    east, north = np.random.default_rng(0).uniform(-0.0019, 0.0019, (2, 200))
+    points = pd.DataFrame({"lon": wrapped(lon + east), "lat": lat + north})
+    points.assign(height=height(points.lon, points.lat)).to_csv(tmp_path / "points.csv")
+    job = {
+        "region": {"bbox": [lon - 0.002, lat - 0.002, wrapped(lon + 0.002), lat + 0.002]},
+        "period": {"start": "2020-06", "months": 1},
+        "sources": dict.fromkeys(["s1", "weather", "dem"])
+        | {"s2": {"catalog": scenes.write_catalog(tmp_path, [item])}},
+        "model": {"weights": str(farm.folder / "untrained.safetensors")},
+        "maps": {"height": {"task": "regression", "labels": "points.csv", "column": "height", "head": "linear"}},
+        "grid": {"tile": 64} | grid,
+        "output": "out",
+    }
+    pipeline.run(write_job(tmp_path, job))
+
+    groups, lons, lats, values = mapped_pixels(tmp_path / "out", "height")
+    assert groups == zones
+    assert abs(values - height(lons, lats)).max() < 2.5
+    # A pixel is 10 m across, so the area mapped in any window over the edges is that window's own.
+    for half in (0.002, 0.001):
+        area = pyproj.Geod(ellps="WGS84").polygon_area_perimeter(
+            lon + half * np.array([-1, 1, 1, -1]), lat + half * np.array([-1, -1, 1, 1])
+        )[0]
+        inside = (abs(wrapped(lons - lon)) <= half) & (abs(lats - lat) <= half)
+        assert abs(inside.sum() - area / 100) < 0.7 * (area / 100) ** 0.5
+
+
+def test_islands_and_holes(farm, tmp_path):
+    west, south, east, north = catalog.footprint(farm.land).bounds
+    unit = (
+        shapely.box(0.05, 0.1, 0.5, 0.9)
+        .difference(shapely.box(0.2, 0.3, 0.4, 0.7))
+        .union(shapely.box(0.8, 0.2, 0.95, 0.5))
+    )
+    region = shapely.transform(unit, lambda points: points * (east - west, north - south) + (west, south))
+    (tmp_path / "region.geojson").write_text(shapely.to_geojson(region))
+    pipeline.map(
+        farm.job(tmp_path, region={"file": "region.geojson"}, sources=farm.sources("s1"), maps={"cover": farm.map()})
+    )
+    cover = farm.read(tmp_path / "out/maps.zarr").cover
+    centres = pyproj.Transformer.from_crs(32631, 4326, always_xy=True).transform(*np.meshgrid(cover.x, cover.y))
+    assert (cover.notnull() == shapely.contains_xy(region, *centres)).all()
+
+
+@pytest.fixture(scope="module")
+def unmasked(farm, tmp_path_factory):
+    pipeline.map(
+        job := farm.job(
+            tmp_path_factory.mktemp("unmasked"), sources=farm.sources("s2", "s1"), maps={"cover": farm.map()}
+        )
+    )
+    return job.parent / "out"
+
+
+@pytest.mark.parametrize("origin", ["raster", "landcover", "map"])
+def test_a_mask_limits_the_map_and_changes_nothing_in_it(farm, unmasked, tmp_path, origin):
+    whole, kept = farm.read(unmasked / "maps.zarr").cover, np.isin(farm.land.cover, [NAMES.index("maize")])
+    asset = scenes.write_raster(tmp_path / "mask.tif", kept.astype("uint8") * 7, left=499_910, top=5_404_130)
+    items = [scenes.item("cover", {"data": asset}, "2023-01-01T00:00:00Z", catalog.footprint(farm.land))]
+    mask = {
+        "raster": {"raster": "mask.tif"},
+        "landcover": {
+            "landcover": {"catalog": scenes.write_catalog(tmp_path, items), "classes": {7: 4, 0: 1}},
+            "classes": "crops",
+        },
+        "map": {"map": str(unmasked / "maps.zarr"), "name": "cover", "classes": ["Maize"]},
+    }[origin]
+    pipeline.run(farm.job(tmp_path, sources=farm.sources("s2", "s1"), maps={"cover": farm.map()}, mask=mask))
+    kept = class_names(whole) == "maize" if origin == "map" else kept
+    xr.testing.assert_equal(farm.read(tmp_path / "out/maps.zarr").cover, whole.where(kept))
+
+
+def test_a_head_serves_another_place_and_is_refused_for_other_inputs(farm, unmasked, tmp_path):
+    land = Landscape((45, 70), left=502_000, top=5_404_130, seed=1)
+    other, head = (
+        Farm.write(tmp_path, land),
+        {"cover": {"fitted": str(next(unmasked.glob("heads/*/cover.safetensors")))}},
+    )
+    fitting = {"sources": other.sources("s2", "s1"), "maps": head}
+    pipeline.run(other.job(tmp_path / "same", **fitting))
+    assert (class_names(other.read(tmp_path / "same/out/maps.zarr").cover) == np.array(NAMES)[land.cover]).mean() > 0.45
+
+    Weights.untrained(1).save(tmp_path / "other.safetensors")
+    for change, message in [
+        ({"period": {"start": "2023-06", "months": 3}}, "start month 5, and this job has 6"),
+        ({"period": {"start": "2023-05", "months": 2}}, "months 3, and this job has 2"),
+        ({"sources": other.sources("s2")}, "fitted with sources"),
+        ({"model": {"weights": "../other.safetensors"}}, "fitted with encoder"),
+    ]:
+        with pytest.raises(pipeline.JobError, match=message):
+            pipeline.run(other.job(tmp_path / "unlike", **fitting | change))
+
+
+def test_streaming_gives_the_same_map_and_stores_no_cube(farm, unmasked, tmp_path):
+    pipeline.run(farm.job(tmp_path, sources=farm.sources("s2", "s1"), maps={"cover": farm.map()}, cube={"keep": False}))
+    xr.testing.assert_equal(read(tmp_path / "out/maps.zarr"), read(unmasked / "maps.zarr"))
+    assert not (tmp_path / "out/cube.zarr").exists()

@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.metrics import confusion_matrix, f1_score
+
+from prestomap.models.errors import ModelError
+from prestomap.models.heads.blocks import Blocks
+from prestomap.models.heads.estimators import Examples, Forest
+from prestomap.models.heads.head import Head
+from prestomap.models.heads.scores import scores
+from prestomap.models.heads.selection import Training, fit_head
+from prestomap.models.heads.uncertainty import best_power, sharpen
+
+
+def problem(task, count=300, seed=0, signal="embedding"):
+    """Targets that follow from two features of the embedding, or of the series."""
+    rng = np.random.default_rng(seed)
+    embeddings, series = rng.standard_normal((2, count, 4), np.float32)
+    cause = (embeddings if signal == "embedding" else series)[:, :2]
+    targets = {
+        "binary": np.eye(2)[(cause[:, 0] > 0) * 1],
+        "classification": np.eye(3)[np.column_stack([cause, np.zeros(count)]).argmax(1)],
+        "multilabel": cause > 0,
+        "regression": cause @ [[3], [1]] + 10 + 0.3 * rng.standard_normal((count, 1)),
+    }[task].astype(np.float32)
+    classes = () if task == "regression" else tuple("abc"[: targets.shape[1]])
+    task = task.replace("binary", "classification")
+    return Training(task, classes, embeddings, series, targets, Blocks.of(rng.random((count, 2))))
+
+
+@pytest.mark.parametrize("kind", ["linear", "forest", "knn"])
+@pytest.mark.parametrize("task", ["binary", "classification", "multilabel", "regression"])
+def test_each_head_learns_each_task_and_survives_its_file(task, kind):
+    head, fresh = fit_head(problem(task), kind, "embedding", assess=False), problem(task, seed=1)
+    predicted = head.predict(fresh.embeddings, fresh.series)
+    assert scores(fresh.task, predicted, fresh.targets)["r2" if task == "regression" else "accuracy"] > 0.75
+    reloaded = Head.from_bytes(head.to_bytes(), "head")
+    np.testing.assert_array_equal(reloaded.predict(fresh.embeddings, fresh.series), predicted)
+
+
+def test_the_default_takes_the_series_where_the_embedding_lacks_the_answer():
+    about = fit_head(problem("binary", signal="series")).about
+    assert about["features"] == "both"
+    assert about["accuracy"]["scores"]["accuracy"] > 0.9
+    assert about["accuracy"]["raw_band_forest"]["accuracy"] > 0.9
+
+
+def test_pixels_of_fields_with_arbitrary_labels_validate_at_chance():
+    rng, field = np.random.default_rng(0), np.arange(60).repeat(8)
+    features = (rng.standard_normal((60, 8))[field] + 0.01 * rng.standard_normal((480, 8))).astype(np.float32)
+    targets, blocks = np.eye(2, dtype=np.float32)[field % 2], Blocks.of(rng.random((480, 2)), field)
+    head = fit_head(Training("classification", ("a", "b"), features[:, :4], features[:, 4:], targets, blocks), "forest")
+    assert (head.predict(features[:, :4], features[:, 4:]).argmax(1) == field % 2).all()
+    assert head.about["accuracy"]["scores"]["accuracy"] < 0.68
+
+
+def test_too_few_blocks_give_a_statement_and_no_number():
+    close = Training(**vars(problem("binary")) | {"blocks": Blocks.of(np.random.default_rng(0).random((300, 2)) / 500)})
+    accuracy = fit_head(close).about["accuracy"]
+    assert list(accuracy) == ["statement"]
+    assert "only 4 blocks" in accuracy["statement"]
+
+
+@given(st.integers(0, 999), st.sampled_from([0.05, 3, 60]))
+def test_no_fold_is_empty_and_none_splits_a_group(seed, degrees):
+    rng = np.random.default_rng(seed)
+    groups = rng.integers(80, size=400)
+    folds = Blocks.of(rng.random((400, 2)) * degrees, groups).folds(rng.integers(3, size=400), seed)
+    assert set(folds) == set(range(5))
+    assert len(set(zip(groups, folds, strict=True))) == len(set(groups))
+
+
+def test_a_stored_forest_predicts_as_scikit_learn_does_and_a_damaged_one_is_refused():
+    data, fresh = problem("regression"), problem("regression", seed=1).embeddings
+    forest = Forest.fit(Examples("regression", data.embeddings, data.targets, np.ones(300)), 10)
+    theirs = ExtraTreesRegressor(10, max_features=0.2, min_samples_leaf=2, random_state=0)
+    expected = theirs.fit(data.embeddings, data.targets[:, 0]).predict(fresh)
+    np.testing.assert_allclose(forest.predict(fresh, "regression")[:, 0], expected, rtol=1e-5)
+    with pytest.raises(ModelError, match="damaged"):
+        Forest(**forest.arrays() | {"nodes": forest.nodes * 1000}).predict(fresh, "regression")
+
+
+def test_scores_equal_scikit_learns():
+    truth, said = np.random.default_rng(0).integers(3, size=(2, 200))
+    found = scores("classification", np.eye(3)[said], np.eye(3)[truth], ("a", "b", "c"))
+    assert found["confusion"] == confusion_matrix(truth, said).tolist()
+    assert found["macro_f1"] == pytest.approx(f1_score(truth, said, average="macro"))
+    assert found["weighted_f1"] == pytest.approx(f1_score(truth, said, average="weighted"))
+
+
+def test_calibration_undoes_overconfidence():
+    rng = np.random.default_rng(0)
+    chance = rng.uniform(0.1, 0.9, 20_000).astype(np.float32)
+    targets, odds = np.eye(2)[(rng.random(20_000) < chance) * 1], np.column_stack([1 - chance, chance]) ** 2
+    claimed = odds / odds.sum(1, keepdims=True)
+    calibrated = sharpen(claimed, best_power(claimed, targets, "classification"), "classification")
+    np.testing.assert_allclose(calibrated[:, 1], chance, atol=0.03)
+
+
+def test_conformal_intervals_cover_nine_fresh_samples_in_ten():
+    head, fresh = fit_head(problem("regression", 1500), "linear"), problem("regression", 5000, seed=1)
+    low, high = head.interval(head.predict(fresh.embeddings, fresh.series)[:, 0])
+    assert ((low <= fresh.targets[:, 0]) & (fresh.targets[:, 0] <= high)).mean() == pytest.approx(0.9, abs=0.025)
