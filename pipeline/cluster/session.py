@@ -152,8 +152,7 @@ class Cluster:
         try:
             return [self.outcome(result) for result in results]
         finally:
-            for result in results:
-                self.ray.cancel(result, force=True)
+            self._abandon(results)
 
     def _finished(
         self, function: Callable[..., Any], items: Iterable[Item], arguments: tuple[Any, ...], cpus: float = 1
@@ -177,10 +176,17 @@ class Cluster:
                 for reference in ray.wait(list(running), num_returns=len(running), timeout=0, fetch_local=False)[0]:
                     yield running.pop(reference), reference
         finally:
-            for reference in running:
-                ray.cancel(reference, force=True)
-            if running:  # Nothing may still be writing once the output's lock is given up.
-                ray.wait(list(running), num_returns=len(running), timeout=30, fetch_local=False)
+            self._abandon(list(running))
+
+    def _abandon(self, references: list[Any]) -> None:
+        """Nothing may still be writing once the output's lock is given up.
+
+        Only unfinished tasks are cancelled: cancelling one that has just returned can crash Ray's driver.
+        """
+        if unfinished := self.ray.wait(references, num_returns=len(references), timeout=0.2, fetch_local=False)[1]:
+            for reference in unfinished:
+                self.ray.cancel(reference, force=True)
+            self.ray.wait(unfinished, num_returns=len(unfinished), timeout=30, fetch_local=False)
 
     @property
     def gpu(self) -> bool:

@@ -38,7 +38,7 @@ def clean(farm, tmp_path_factory, ray_cluster):
 
 def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken_over(farm, clean, tmp_path):
     def records():
-        return len(list(tmp_path.glob("out/records/**/*.json")))
+        return len(list(tmp_path.glob("out/records/cube/s?/**/*.json")))
 
     job = farm.job(tmp_path, compute={"workers": 1})
     with started("run", job, log=tmp_path / "log") as first:

@@ -6,6 +6,7 @@ import pyproj
 import pytest
 import shapely
 import xarray as xr
+from scipy.spatial import KDTree
 
 from prestomap import pipeline
 from prestomap.models.presto.weights import Weights
@@ -70,14 +71,20 @@ def test_no_gap_double_strip_or_seam(farm, tmp_path, lon, lat, grid, zones):
 
     groups, lons, lats, values = mapped_pixels(tmp_path / "out", "height")
     assert groups == zones
-    assert abs(values - height(lons, lats)).max() < 2.5
-    # A pixel is 10 m across, so the area mapped in any window over the edges is that window's own.
-    for half in (0.002, 0.001):
-        area = pyproj.Geod(ellps="WGS84").polygon_area_perimeter(
-            lon + half * np.array([-1, 1, 1, -1]), lat + half * np.array([-1, -1, 1, 1])
-        )[0]
-        inside = (abs(wrapped(lons - lon)) <= half) & (abs(lats - lat) <= half)
-        assert abs(inside.sum() - area / 100) < 0.7 * (area / 100) ** 0.5
+    errors = values - height(lons, lats)
+    for side in (wrapped(lons - lon) > 0, wrapped(lons - lon) < 0, lats > lat, lats < lat):
+        assert abs(errors[side].mean()) < 0.5  # A shift of one pixel would make it 1.
+    assert errors.std() < 1
+    x, y = to_scene(lons, lats)
+    nearest = KDTree(centres := np.column_stack([x, y]))
+    probes = np.column_stack(to_scene(points.lon, points.lat)).repeat(20, 0) + np.random.default_rng(1).normal(
+        0, 2, (4000, 2)
+    )
+    assert nearest.query(probes)[0].max() < 12
+    area = pyproj.Geod(ellps="WGS84").polygon_area_perimeter(
+        lon + 0.002 * np.array([-1, 1, 1, -1]), lat + 0.002 * np.array([-1, -1, 1, 1])
+    )[0]
+    assert abs(len(centres) - area / 100) < 0.7 * (area / 100) ** 0.5  # Less than one row of pixels.
 
 
 def test_islands_and_holes(farm, tmp_path):
