@@ -7,10 +7,32 @@ if TYPE_CHECKING:
     from prestomap.models.api import Predictor, Presto
     from prestomap.models.errors import ModelError
     from prestomap.models.inputs import images_from_arrays, series_from_arrays, series_from_xarray
+    from prestomap.models.meteor.adapt import Adapted, Meteor
+    from prestomap.models.meteor.occlusion import occlusion
+    from prestomap.models.meteor.weights import MeteorWeights
 
-__all__ = ["ModelError", "Predictor", "Presto", "images_from_arrays", "series_from_arrays", "series_from_xarray"]
+__all__ = [
+    "Adapted",
+    "Meteor",
+    "MeteorWeights",
+    "ModelError",
+    "Predictor",
+    "Presto",
+    "images_from_arrays",
+    "occlusion",
+    "series_from_arrays",
+    "series_from_xarray",
+]
 
-_HOMES = {"ModelError": "errors", "Predictor": "api", "Presto": "api"}
+_HOMES = {
+    "Adapted": "meteor.adapt",
+    "Meteor": "meteor.adapt",
+    "MeteorWeights": "meteor.weights",
+    "occlusion": "meteor.occlusion",
+    "ModelError": "errors",
+    "Predictor": "api",
+    "Presto": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,11 +9,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from prestomap.pipeline.api import cube, fit, map, plan, pretrain, report, run, samples
+    from prestomap.pipeline.api import cube, fit, map, metatrain, plan, pretrain, report, run, samples
+    from prestomap.pipeline.assessment.run import assess
     from prestomap.pipeline.cluster.session import embedded_ray
     from prestomap.pipeline.errors import JobError, UnfinishedError
+    from prestomap.pipeline.evaluation.few_shot import evaluate_few_shot
     from prestomap.pipeline.evaluation.run import evaluate
     from prestomap.pipeline.execution import Result
+    from prestomap.pipeline.export.run import export
     from prestomap.pipeline.job.load import load_job
     from prestomap.pipeline.job.schema import Job
     from prestomap.pipeline.operations.doctor import doctor
@@ -25,13 +28,17 @@ __all__ = [
     "JobError",
     "Result",
     "UnfinishedError",
+    "assess",
     "cube",
     "doctor",
     "embedded_ray",
     "evaluate",
+    "evaluate_few_shot",
+    "export",
     "fit",
     "load_job",
     "map",
+    "metatrain",
     "plan",
     "pretrain",
     "report",
@@ -46,6 +53,9 @@ _HOMES = {
     "JobError": "errors",
     "Result": "execution",
     "UnfinishedError": "errors",
+    "assess": "assessment.run",
+    "evaluate_few_shot": "evaluation.few_shot",
+    "export": "export.run",
     "doctor": "operations.doctor",
     "embedded_ray": "cluster.session",
     "evaluate": "evaluation.run",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prestomap.pipeline.errors import JobError
@@ -18,6 +19,8 @@ from prestomap.pipeline.stages.search import Refresh
 
 if TYPE_CHECKING:
     from prestomap.models.heads.head import Head
+    from prestomap.models.meteor.adapt import Adapted
+    from prestomap.models.meteor.weights import MeteorWeights
     from prestomap.models.presto.weights import Weights
     from prestomap.pipeline.training.samples import SampleSet
 
@@ -62,12 +65,19 @@ def pretrain(job: JobLike) -> Result:
     return stages.run.result
 
 
+def metatrain(job: JobLike) -> Result:
+    """Meta-train METEOR, into `metatrain/meteor.safetensors`."""
+    with _stages(job, "metatrain", "never", with_model=False) as stages:
+        stages.metatrain()
+    return stages.run.result
+
+
 def fit(job: JobLike) -> Result:
     """Fit each map's head. Of the cube, only the tiles under the labels are built."""
     if not (job := as_job(job)).maps:
         raise JobError("The job has no maps to fit. Add one under `maps`.")
     with _stages(job, "fit", "never") as stages:
-        stages.fit(labelled_only=True)
+        stages.fit(labelled_only=not job.meteor_maps)
     return stages.run.result
 
 
@@ -95,6 +105,8 @@ def run(job: JobLike) -> Result:
             stages.report()
         elif job.model.weights == "pretrain":
             stages.pretrain()
+        elif "metatrain" in job.model_fields_set:
+            stages.metatrain()
         elif "samples" in job.model_fields_set:
             stages.samples  # noqa: B018
         elif job.cube.keep == "none":
@@ -160,27 +172,57 @@ class _Stages:
         )
         return weights
 
-    def fit(self, labelled_only: bool = False) -> dict[str, "Head"]:
-        if self.job.model.weights == "pretrain":
+    def metatrain(self) -> "MeteorWeights":
+        from prestomap.pipeline.meteor import tasks
+        from prestomap.pipeline.meteor.metatrain import metatrain
+
+        job, output = self.job, self.run.checked.output
+        if job.metatrain.chips:
+            chips = tasks.chips_of_folder(Path(job.locate(job.metatrain.chips)), job.metatrain, output, self.cluster)
+        elif job.sources.landcover and job.cube.keep != "none" and (job.sources.s1 or job.sources.s2):
+            chips = tasks.chips_of_cube(self.plan, self.cube, self.cluster)
+        else:
+            raise JobError(
+                "Meta-training needs labelled chips. Name a folder as `metatrain: {chips: PATH}`, or keep a cube of "
+                "imagery with `sources: {landcover: true}`."
+            )
+        weights, self.run.result.stages["metatrain"] = metatrain(job.metatrain, chips, output, self.cluster)
+        return weights
+
+    def fit(self, labelled_only: bool = False) -> tuple[dict[str, "Head"], dict[str, "Adapted"]]:
+        from prestomap.pipeline.meteor.fit import adapt_maps, for_map
+
+        if self.job.model.weights == "pretrain" and self.job.uses_presto:
             self.plan = replace(self.plan, weights=self.pretrain())
+        if own := [name for name, spec in self.job.meteor_maps.items() if spec.weights == "metatrain"]:
+            trained = self.metatrain()
+            networks = self.plan.networks | {name: for_map(trained, name, self.job) for name in own}
+            self.plan = replace(self.plan, networks=networks)
         if labelled_only and "cube" not in vars(self):
             self.cube = build_cube(
                 self.plan, self.cluster, self.masks, self.run.outcome("cube"), labelled_tiles(self.plan)
             )
         self.run.weights = self.plan.weights.fingerprint() if self.plan.weights else None
         heads = fit_heads(self.plan, self.cube, self.cluster)
-        self.run.result.stages["fit"] = {name: fitted.summary() for name, fitted in heads.items()}
-        return {name: fitted.head for name, fitted in heads.items()}
+        adapted = adapt_maps(self.plan, self.cube, self.cluster) if self.plan.networks else {}
+        self.run.result.stages["fit"] = {name: fitted.summary() for name, fitted in heads.items()} | {
+            name: {"classes": each.classes, **each.about} for name, each in adapted.items()
+        }
+        return {name: fitted.head for name, fitted in heads.items()}, adapted
 
     def map(self) -> None:
         from prestomap.pipeline.stages.map import make_maps
 
-        self.heads = self.fit()
-        make_maps(self.plan, self.cube, self.heads, self.cluster, outcome := self.run.outcome("map"))
+        heads, adapted = self.fit()
+        make_maps(self.plan, self.cube, heads, adapted, self.cluster, outcome := self.run.outcome("map"))
         if outcome.failed:
             self.plan.units.searches.mark_built(whole=False)
         else:
             drop_other_months(self.plan, self.cube)
 
     def report(self) -> None:
-        pass
+        from prestomap.pipeline.report.page import write_report
+
+        if not self.run.outcome("map").failed:
+            self.run.save()
+            self.run.result.stages["report"] = write_report(self.plan, self.run.result.warnings, self.cluster)

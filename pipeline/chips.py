@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from rasterio.errors import RasterioError
 
 from prestomap.models.downloads import DATA_VARIABLE
+from prestomap.models.errors import ModelError
 from prestomap.models.inputs import images_from_arrays
+from prestomap.models.meteor.network import band_spelling
 from prestomap.models.series import OPTICAL, RADAR, Images
 from prestomap.pipeline.errors import JobError
 from prestomap.stac.raster import transformer
@@ -60,9 +62,21 @@ def read_raster(path: Path) -> tuple[NDArray[np.float32], tuple[float, float]]:
         raise JobError(f"{path} cannot be read as an image ({error}). Replace it, or remove it.") from None
 
 
-def chip_files(folder: Path) -> dict[str, list[Path]]:
+def read_like(path: Path, model: object, shape: tuple[int, ...]) -> tuple[NDArray[np.float32], tuple[float, float]]:
+    """`read_raster`, for a file that must have the shape of another."""
+    pixels, place = read_raster(path)
+    if pixels.shape != shape:
+        raise JobError(
+            f"{path} is {pixels.shape} and {model} is {shape}, as (bands, rows, columns). Make all chips alike."
+        )
+    return pixels, place
+
+
+def chip_files(folder: Path, only: Sequence[str] = ()) -> dict[str, list[Path]]:
     """The GeoTIFFs of each class."""
     classes = sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith((".", "__")))
+    if unknown := set(only) - {each.name for each in classes}:
+        raise JobError(f"{folder} has no class {min(unknown)}. Use {', '.join(each.name for each in classes)}.")
     files = {
         each.name: sorted(
             path
@@ -70,6 +84,7 @@ def chip_files(folder: Path) -> dict[str, list[Path]]:
             if path.suffix.lower() in (".tif", ".tiff") and not path.name.startswith(".")
         )
         for each in classes
+        if not only or each.name in only
     }
     if empty := [name for name, paths in files.items() if not paths]:
         raise JobError(
@@ -93,12 +108,10 @@ def band_names(path: Path, given: Sequence[str] | None) -> tuple[str, ...]:
         raise JobError(
             f"{path} has {count} bands, and {len(names)} are named. Name them all in order, as in B02,B03,B04,B08."
         )
-    spelling = {name.lower(): name for name in (*RADAR, *EUROSAT_BANDS)} | {
-        f"b{band[2]}": band for band in EUROSAT_BANDS[:9]
-    }
-    if unknown := [name for name in names if name.strip().lower() not in spelling]:
-        raise JobError(f"{path}: {unknown[0]} is no known band. Use {', '.join(RADAR + EUROSAT_BANDS)}.")
-    return tuple(spelling[name.strip().lower()] for name in names)
+    try:
+        return tuple(map(band_spelling, names))
+    except ModelError as error:
+        raise JobError(f"{path}: {error}") from None
 
 
 def physical(pixels: NDArray[np.float32], bands: Sequence[str]) -> NDArray[np.float32]:
@@ -108,17 +121,14 @@ def physical(pixels: NDArray[np.float32], bands: Sequence[str]) -> NDArray[np.fl
     return pixels / np.where(optical & scaled, 1e4, 1).astype(np.float32)[:, None, None]
 
 
-def read_chip_folder(folder: Path, bands: Sequence[str] | None = None) -> Chips:
-    files = chip_files(folder)
-    paths = [path for own in files.values() for path in own]
-    names = band_names(paths[0], bands)
-    pixels, places = zip(*map(read_raster, paths), strict=True)
-    for path, chip in zip(paths, pixels, strict=True):
-        if chip.shape != pixels[0].shape:
-            raise JobError(
-                f"{path} is {chip.shape} and {paths[0]} is {pixels[0].shape}, as (bands, rows, columns). "
-                f"Make all chips alike."
-            )
+def read_chip_folder(
+    folder: Path, bands: Sequence[str] = (), classes: Sequence[str] = (), most: int | None = None
+) -> Chips:
+    """With at `most` so many chips of each class, spread evenly over its files."""
+    files = chip_files(folder, classes)
+    paths = [path for own in files.values() for path in own[:: -(-len(own) // (most or len(own)))]]
+    names, shape = band_names(paths[0], bands), read_raster(paths[0])[0].shape
+    pixels, places = zip(*(read_like(path, paths[0], shape) for path in paths), strict=True)
     return Chips(
         physical(np.stack(pixels), names), names, np.array([path.parent.name for path in paths]), np.array(places)
     )

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,7 @@ class Run:
     result: Result
     weights: str | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    save: Callable[[], None] = field(init=False)
 
     @classmethod
     @contextmanager
@@ -52,7 +53,9 @@ class Run:
             stack.enter_context(claim(checked.output))
             log_file = stack.enter_context(_ray_log(checked.output))
             this = cls(checked, stack.enter_context(closing(Cluster(job.compute, log_file))), result)
-            stack.enter_context(journal(checked.output, command, describe_job(job), this.state, this.cluster.count))
+            this.save = stack.enter_context(
+                journal(checked.output, command, describe_job(job), this.state, this.cluster.count)
+            )
             try:
                 yield this
             except UnfinishedError as error:

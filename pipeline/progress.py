@@ -29,6 +29,7 @@ class Tally:
         self.made = self.kept = self.failed = 0
         self._task = bar.add_task(stage, total=total, status="")
         self._began = self._logged = monotonic()
+        self.ended: float | None = None
         self._watcher = watcher.get()
         self.add()
 
@@ -42,7 +43,10 @@ class Tally:
             log.info("%s: %s", self.stage, self.status())
 
     def figures(self) -> dict[str, Any]:
-        seconds, left = max(monotonic() - self._began, 1e-9), max(0, self.total - self.made - self.kept - self.failed)
+        seconds, left = (
+            max((self.ended or monotonic()) - self._began, 1e-9),
+            max(0, self.total - self.made - self.kept - self.failed),
+        )
         counts = {"unit": self.unit, "total": self.total, "made": self.made, "kept": self.kept, "failed": self.failed}
         time_left = round(left * seconds / self.made) if self.made else None if left else 0
         return counts | {
@@ -53,7 +57,7 @@ class Tally:
         }
 
     def status(self) -> str:
-        seen, seconds = self.made + self.kept + self.failed, monotonic() - self._began
+        seen, seconds = self.made + self.kept + self.failed, (self.ended or monotonic()) - self._began
         parts = [f"{seen:,} of {self.total:,} {self.unit}"]
         if self.made:
             rate = self.made / seconds
@@ -82,5 +86,6 @@ def tally(stage: str, total: int, unit: str, quiet: bool = False) -> Iterator[Ta
     with Progress(*columns, console=console, transient=True, disable=not shown, redirect_stdout=False) as bar:
         counter = Tally(stage, total, unit, bar)
         yield counter
+    counter.ended = monotonic()
     if not quiet or counter.figures()["seconds"] > _SECONDS_BETWEEN_LINES:
         log.info("%s: %s", stage, counter.status())

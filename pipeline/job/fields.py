@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from prestomap.stac.settings import Section
+
 
 def lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
@@ -18,3 +20,18 @@ def switched(value: Any) -> Any:
 AnyCase = BeforeValidator(lower)
 Text = Annotated[str, Field(min_length=1)]
 PrecisionField = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
+
+
+def as_list(value: Any) -> Any:
+    """A list, from one or from names with commas between."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
+
+
+class VectorFile(Section):
+    """What may have to be said about a vector file: which layer, and its CRS if it does not say."""
+
+    layer: str | None = None
+    crs: str | None = None

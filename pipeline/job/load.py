@@ -90,7 +90,8 @@ def _explain(errors: list[ErrorDetails]) -> Iterator[str]:
                 if isinstance(value, dict)
                 else f" is {redact(json.dumps(value, ensure_ascii=False, default=str))[:200]}"
             )
-            yield f"`{place}`{shown}: {problem[0].lower()}{problem[1:]}.".replace('"', "")
+            where = f"`{place}`{shown}: " if place else ""
+            yield f"{where}{problem[0].lower()}{problem[1:]}.".replace('"', "")
 
 
 def _keys_at(location: list[int | str]) -> list[str]:

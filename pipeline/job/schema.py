@@ -1,24 +1,21 @@
 """Every key of the job file. `docs/job-file.md` describes them for users."""
 
-import math
 import re
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    PlainSerializer,
-    PlainValidator,
     PrivateAttr,
     field_validator,
     model_validator,
 )
 
-from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, lower, switched
-from prestomap.pipeline.job.training import Pretrain, Samples
+from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, VectorFile, lower, switched
+from prestomap.pipeline.job.maps import Map
+from prestomap.pipeline.job.period import Period
+from prestomap.pipeline.job.training import Metatrain, Pretrain, Samples
 from prestomap.stac.bands import Kind
-from prestomap.stac.months import Month
 from prestomap.stac.settings import (
     LandcoverSource,
     Network,
@@ -32,8 +29,6 @@ from prestomap.stac.settings import (
 
 UTM_LATITUDES = (-80, 84)
 OBJECT_STORES = ("s3", "gs", "az")
-_MONTH_SPELLINGS = ("%Y-%m", "%Y/%m", "%Y.%m", "%m/%Y", "%m-%Y", "%m.%Y", "%b %Y", "%B %Y", "%Y-%m-%d", "%Y/%m/%d")
-_FIRST_YEAR = 1940
 # What maps.zarr holds besides the user's maps.
 _RESERVED_NAMES = (
     *("x", "y", "time", "spatial_ref", "feature", "embedding", "embedding_scale", "embedding_model"),
@@ -43,30 +38,6 @@ _LAYER_SUFFIXES = (
     *("", "_probability", "_class", "_lower", "_upper", "_dissimilarity", "_applicable", "_model", "_unsmoothed"),
     *("_month", "_score", "_date"),
 )
-
-
-def _month(value: object) -> Month:
-    for spelling in _MONTH_SPELLINGS:
-        try:
-            moment = datetime.strptime(str(value).strip(), spelling).replace(tzinfo=UTC)
-        except ValueError:
-            continue
-        if moment.day != 1:
-            raise ValueError(f"periods are whole calendar months; write {Month.of(moment)}")
-        if moment.year < _FIRST_YEAR or moment > datetime.now(UTC):
-            raise ValueError(f"there is no data for that month; choose one from {_FIRST_YEAR} to the present")
-        return Month.of(moment)
-    raise ValueError("this is not a month; write it as YYYY-MM, such as 2021-03")
-
-
-MonthField = Annotated[Month, PlainValidator(_month), PlainSerializer(str)]
-
-
-class VectorFile(Section):
-    """What may have to be said about a vector file: which layer, and its CRS if it does not say."""
-
-    layer: str | None = None
-    crs: str | None = None
 
 
 class Region(VectorFile):
@@ -106,42 +77,6 @@ class Region(VectorFile):
         return self
 
 
-class Period(Section):
-    """From `start`; or the `last` so many complete months, ending `lag` months earlier."""
-
-    start: MonthField
-    months: int = Field(default=12, ge=1, le=24)
-    last: int | None = Field(default=None, ge=1, le=24)
-    lag: int = Field(default=0, ge=0, le=24)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_today(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or not {"last", "lag"} & value.keys():
-            return value
-        last, lag = (str(value.get(key, 0)) for key in ("last", "lag"))
-        if {"start", "months"} & value.keys() or not (last.isdigit() and lag.isdigit() and 1 <= int(last) <= 24):
-            raise ValueError("give either `start` and `months`, or `last` as a number of months from 1 to 24")
-        return value | {"start": Month.of(datetime.now(UTC)) + -(int(last) + int(lag)), "months": last}
-
-    def nearest(self, middle: float) -> "Period":
-        """The same calendar months in the past or present year that centres best on a moment.
-
-        `middle` is in months after this period's start. At a draw, the year nearer to this period's wins.
-        """
-        distance = (middle - self.months / 2) / 12
-        years = int(math.copysign(math.ceil(abs(distance) - 0.5), distance))
-        years = min(years, max(0, (Month.of(datetime.now(UTC)) - self.start) // 12))
-        return Period(start=self.start + 12 * years, months=self.months)
-
-    @property
-    def each_month(self) -> tuple[Month, ...]:
-        return self.start.onwards(self.months)
-
-    def __str__(self) -> str:
-        return f"{self.start}_{self.each_month[-1]}"
-
-
 class Sources(Section):
     s2: OpticalSource | None = OpticalSource()
     s1: RadarSource | None = RadarSource()
@@ -170,34 +105,6 @@ class Sources(Section):
 
 class Model(Section):
     weights: Text = "presto"
-
-
-class Map(VectorFile):
-    task: Annotated[Literal["classification", "multilabel", "regression", "segmentation", "change"], AnyCase] = (
-        "classification"
-    )
-    labels: Text | None = None
-    column: Text | None = None
-    classes: dict[str, Text | None] = {}
-    date_column: Text | None = None
-    label_period: Period | None = None
-    head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
-    features: Annotated[Literal["auto", "embedding", "both"], AnyCase] = "auto"
-    fitted: Text | None = None
-    method: Annotated[Literal["presto", "meteor"], AnyCase] = "presto"
-    smooth: float = Field(default=0, ge=0, le=200)
-    tolerance: float | None = Field(default=None, gt=0)
-
-    @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        if self.fitted:
-            if others := self.model_fields_set - {"fitted", "task", "smooth", "tolerance"}:
-                raise ValueError(f"a `fitted` head is used as it is; remove `{min(others)}`")
-        elif not self.labels or "task" not in self.model_fields_set:
-            raise ValueError("give `task`, `labels` and `column`, or a head from another job as `fitted`")
-        if self.task == "regression" and any(self.classes.values()):
-            raise ValueError("in a regression, `classes` can only ignore values, as in `classes: {-9999: null}`")
-        return self
 
 
 class Mask(Section):
@@ -285,6 +192,7 @@ class Job(Section):
     cube: CubeSettings = CubeSettings()
     samples: Samples = Samples()
     pretrain: Pretrain = Pretrain()
+    metatrain: Metatrain = Metatrain()
     grid: GridSettings = GridSettings()
     inference: Inference = Inference()
     compute: Compute = Compute()
@@ -319,6 +227,27 @@ class Job(Section):
         if "://" in output and output.partition("://")[0] not in OBJECT_STORES:
             raise ValueError("give a folder, or an s3://, gs:// or az:// URL")
         return output
+
+    @model_validator(mode="after")
+    def _meteor_has_its_inputs(self) -> Self:
+        for name, spec in self.meteor_maps.items():
+            months = [
+                *filter(None, [spec.month]),
+                *(month for run in (spec.before, spec.after) if run for month in run.each_month),
+            ]
+            if outside := [month for month in months if month not in self.period.each_month]:
+                raise ValueError(f"maps.{name} needs {outside[0]}, which is outside the period; widen `period`")
+            if self.cube.keep == "none" or not (self.sources.s1 or self.sources.s2):
+                raise ValueError(f"maps.{name} reads chips from a kept cube of s1 or s2; use `cube: {{keep: period}}`")
+        return self
+
+    @property
+    def meteor_maps(self) -> dict[str, Map]:
+        return {name: spec for name, spec in self.maps.items() if spec.method == "meteor"}
+
+    @property
+    def uses_presto(self) -> bool:
+        return self.embeddings or len(self.maps) > len(self.meteor_maps)
 
     def at(self, base: Path) -> "Job":
         """The same job, with relative paths starting at another folder."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, switched
+from prestomap.pipeline.job.fields import AnyCase, Names, PrecisionField, Text, switched
 from prestomap.stac.settings import LandcoverSource, Section
 
 Strategy = Annotated[Literal["tokens", "groups", "steps", "contiguous"], AnyCase]
@@ -59,3 +59,20 @@ class Pretrain(Training):
         if self.start_from and (sizes := self.model_fields_set & {"width", "depth"}):
             raise ValueError(f"`start_from` settles the encoder's size; remove `{min(sizes)}`")
         return self
+
+
+class Metatrain(Training):
+    chips: Text | None = None
+    bands: Names = ()
+    classes: Names = ()
+    algorithm: Annotated[Literal["maml", "first-order", "protonet"], AnyCase] = "maml"
+    width: int = Field(default=64, ge=2, le=256)
+    chip: int | None = Field(default=None, ge=16, le=256, multiple_of=8)
+    ways: int = Field(default=4, ge=2, le=20)
+    shots: int = Field(default=2, ge=1, le=15)
+    tasks: int = Field(default=16, ge=1, le=1024)
+    step_size: float = Field(default=0.32, gt=0)
+    learning_rate: float = Field(default=0.001, gt=0)
+    iterations: int = Field(default=40_000, ge=1)
+    cycle: int = Field(default=200, ge=1)
+    validation: float = Field(default=0.25, gt=0, le=0.5)

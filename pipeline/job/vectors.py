@@ -13,7 +13,7 @@ import shapely
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job import tables
-from prestomap.pipeline.job.schema import VectorFile
+from prestomap.pipeline.job.fields import VectorFile
 
 _TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 _EXCEL_SUFFIXES = (".xlsx", ".xlsm")

@@ -7,7 +7,8 @@ true.
 import numpy as np
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.job.schema import Job, Period
+from prestomap.pipeline.job.period import Period
+from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.stores.output import Output
 
@@ -39,6 +40,8 @@ def _middle(own: Period, period: Period) -> float:
 
 
 def _own_period(name: str, labels: Labels, job: Job, output: Output | None) -> Period:
+    if name in job.meteor_maps:  # Its months are stated, and within the period.
+        return job.period
     if stated := job.maps[name].label_period or job.label_period:
         if stated.last:
             raise JobError("`label_period` must be fixed, as the labels are. Give its `start` and `months`.")

@@ -13,7 +13,7 @@ from rasterio.transform import xy
 from rasterio.windows import Window, subdivide
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.job.schema import Map
+from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.pixels import scatter
 from prestomap.stac.raster import transformer
 

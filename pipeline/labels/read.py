@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import Grid
-from prestomap.pipeline.job.schema import Map
+from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.vectors import read_features
 from prestomap.pipeline.labels.dates import label_dates
 from prestomap.pipeline.labels.pixels import PIXEL, label_pixels, scatter
@@ -100,6 +100,9 @@ def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> La
         features, spec = read_raster_labels(path, spec, grid.region), spec.model_copy(update={"column": RASTER_COLUMN})
     else:
         features = read_features(path, spec)
+    if spec.task == "change":
+        features = features[features[RASTER_COLUMN] != 0] if spec.column else features
+        features, spec = features.assign(state="after"), spec.model_copy(update={"column": "state"})
     notes: dict[str, Any] = {
         "file": path.name,
         "rows": len(features),

@@ -14,7 +14,7 @@ import pandas as pd
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job import tables
-from prestomap.pipeline.job.schema import Map
+from prestomap.pipeline.job.maps import Map
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.job.region import read_region
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.read import read_labels
-from prestomap.pipeline.stages.plan import load_weights
+from prestomap.pipeline.stages.plan import load_network, load_weights
 from prestomap.pipeline.stores.output import Output
 from prestomap.stac.network import redact
 from prestomap.stac.probe import probe
@@ -59,7 +59,12 @@ def _attempt(name: str, trial: Callable[[], str]) -> Check:
 
 def _labels(job: Job, name: str) -> str:
     spec = job.maps[name]
-    labels = read_labels(Path(job.locate(str(spec.labels))), spec, Grid(read_region(job), job.grid.tile, job.grid.crs))
+    labels = read_labels(
+        Path(job.locate(str(spec.labels))),
+        spec,
+        Grid(read_region(job), job.grid.tile, job.grid.crs),
+        spec.task != "change",
+    )
     return f"{len(labels.pixels):,} labelled pixels" + (f" of {len(labels.classes)} classes" if labels.classes else "")
 
 
@@ -79,6 +84,10 @@ def _output(job: Job) -> str:
 
 
 def _weights(job: Job) -> str:
+    for name in (name for name, spec in job.meteor_maps.items() if spec.weights != "metatrain"):
+        load_network(job, name)
+    if job.maps and not job.uses_presto:
+        return "METEOR's are in order"
     if (written := job.pretrain.start_from if job.model.weights == "pretrain" else job.model.weights) is None:
         return "none are needed: the job pre-trains its own from scratch"
     config = load_weights(job, written).config

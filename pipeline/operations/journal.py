@@ -22,8 +22,11 @@ _PACKAGES = ("prestomap", "torch", "ray", "numpy", "zarr", "rasterio", "scikit-l
 @contextmanager
 def journal(
     output: Output, command: str, job: Any, state: Callable[[], dict[str, Any]], count: Callable[[str, str, int], None]
-) -> Iterator[None]:
-    """`state` gives what the run has come to so far, and `count` is told of every unit that ends."""
+) -> Iterator[Callable[[], None]]:
+    """`state` gives what the run has come to so far, and `count` is told of every unit that ends.
+
+    It yields a function that saves the record at once.
+    """
     began, stop, tallies = datetime.now(UTC), threading.Event(), dict[str, progress.Tally]()
     name = f"{FOLDER}/{began:%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:6]}.json"
     versions = {"python": platform.python_version()} | {package: metadata.version(package) for package in _PACKAGES}
@@ -56,7 +59,7 @@ def journal(
     token, ending = progress.watcher.set(watch), {"state": "complete"}
     (heart := threading.Thread(target=beat, daemon=True)).start()
     try:
-        yield
+        yield save
     except BaseException as error:
         word = (
             "unfinished"

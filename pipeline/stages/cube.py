@@ -13,7 +13,7 @@ from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, Digests, Tile, Zone, tiles_across_sheet
 from prestomap.pipeline.progress import Tally, tally
 from prestomap.pipeline.stages import ingest
-from prestomap.pipeline.stages.mask import Masks
+from prestomap.pipeline.stages.mask import NO_MASK, Masks
 from prestomap.pipeline.stages.outcome import Outcome, cause_of
 from prestomap.pipeline.stages.plan import Plan, remember_grid
 from prestomap.pipeline.stages.series import Reader
@@ -64,7 +64,9 @@ def build_cube(
             arrays[zone] = cube.arrays(frame := cube.prepare(extent, units.months, units.kinds))
             if zone in units.weather_cells:
                 cube.prepare_weather(frame, units.weather_cells[zone])
-    stage = _Stage(plan, cluster, cube, arrays, masks, outcome)
+    # Chips reach beyond a mask, and must see the same there for any tile size.
+    whole_chips = plan.job.meteor_maps or ("metatrain" in plan.job.model_fields_set and not plan.job.metatrain.chips)
+    stage = _Stage(plan, cluster, cube, arrays, NO_MASK if whole_chips else masks, outcome)
     try:
         if cube:
             cube.describe()

@@ -42,6 +42,10 @@ def head_file(period: object, name: str) -> str:
     return f"heads/{period}/{name}.safetensors"
 
 
+def adapted_file(period: object, name: str) -> str:
+    return f"heads/{period}/{name}.meteor.safetensors"
+
+
 def labelled_tiles(plan: Plan) -> set[Tile]:
     return {tile for labels in plan.labels.values() for tile, _ in by_tile(labels.pixels, plan.grid)}
 

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from prestomap.models.heads.features import Features, series_features
+from prestomap.models.modules import Precision
 from prestomap.models.series import Series
 from prestomap.models.student import Student, student_inputs
 from prestomap.pipeline.cluster.actors import Hardware
-from prestomap.pipeline.grid import Zone
+from prestomap.pipeline.grid import Tile, Zone
+from prestomap.pipeline.meteor.mapping import ChipMap
 from prestomap.pipeline.stages.exact import Exact, Model
 from prestomap.pipeline.stages.mask import MaskFiles
 from prestomap.pipeline.stages.series import Place, Reader, Stack
@@ -53,12 +55,15 @@ class Mapper:
         made: Sequence[products.Product],
         model: Model | None,
         students: Mapping[str, Student],
+        chip_maps: Sequence[ChipMap],
+        precision: Precision,
         hardware: Hardware,
     ) -> None:
         torch.set_num_threads(hardware.threads)
         threadpool_limits(hardware.threads)
         self.device = "cuda" if hardware.gpu and torch.cuda.is_available() else "cpu"
         self.reader, self.store, self.students = reader, store, students
+        self.chip_maps = {each.name: each.on(precision, self.device) for each in chip_maps}
         self.exact, self.products = Exact(model, self.device) if model else None, {each.name: each for each in made}
 
     def __call__(self, work: MapWork, read: Read) -> None:
@@ -68,10 +73,10 @@ class Mapper:
                 stack.enter_context(record.writing(self.reader.output)).update(
                     runtime=self.exact and self.exact.embed.runtime
                 )
-            for name, numbers in self._packed(read, list(work.records)).items():
+            for name, numbers in self._packed(tile, read, list(work.records)).items():
                 self.store[tile.zone].write(name, tile, numbers)
 
-    def _packed(self, read: Read, wanted: list[str]) -> Values:
+    def _packed(self, tile: Tile, read: Read, wanted: list[str]) -> Values:
         layers = {layer.name: layer for name in wanted for layer in self.products[name].layers}
         packed = {
             name: layer.blank(*([len(layer.index)] if layer.index else []), read.mask.size)
@@ -86,6 +91,9 @@ class Mapper:
             for name, values in self._values(series if seen.all() else series[seen], wanted) if seen.any() else ():
                 if name in layers:
                     packed[name][..., places[part][seen]] = layers[name].pack(values.T)
+        for chip_map in (each for name, each in self.chip_maps.items() if name in wanted and len(places)):
+            for name, values in chip_map.values(self.reader.cube[tile.zone], tile).items():
+                packed[name][..., places] = layers[name].pack(values[..., read.mask])
         return {name: numbers.reshape(*numbers.shape[:-1], *read.mask.shape) for name, numbers in packed.items()}
 
     def _values(self, series: Series, wanted: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:

@@ -11,7 +11,7 @@ import pandas as pd
 from prestomap.models import tensor_file
 from prestomap.models.series import Series
 from prestomap.pipeline.grid import Box, Patch
-from prestomap.pipeline.job.schema import Map
+from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.pixels import PIXEL
 from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.stages.series import Reader, Stack

@@ -5,15 +5,17 @@ from functools import partial
 from typing import Any
 
 from prestomap.models.heads.head import Head
+from prestomap.models.meteor.adapt import Adapted
 from prestomap.models.presto.weights import PUBLISHED
 from prestomap.models.student import Student
 from prestomap.pipeline.cluster.actors import through_actors
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Digests
+from prestomap.pipeline.meteor.mapping import ChipMap
 from prestomap.pipeline.progress import Tally, tally
 from prestomap.pipeline.stages import distil, finish
-from prestomap.pipeline.stages.cube import Built
+from prestomap.pipeline.stages.cube import Built, pixel_digests
 from prestomap.pipeline.stages.exact import Model
 from prestomap.pipeline.stages.inference import Mapper, MapWork, read_tile
 from prestomap.pipeline.stages.outcome import Outcome, cause_of
@@ -24,7 +26,9 @@ from prestomap.pipeline.stores.products import EMBEDDING, Product
 from prestomap.pipeline.stores.records import Records
 
 
-def make_maps(plan: Plan, built: Built, heads: dict[str, Head], cluster: Cluster, outcome: Outcome) -> None:
+def make_maps(
+    plan: Plan, built: Built, heads: dict[str, Head], adapted: dict[str, Adapted], cluster: Cluster, outcome: Outcome
+) -> None:
     """Bring the period's maps up to date, but for the tiles that the cube lacks."""
     job, inputs = plan.job, model_inputs(plan.job, plan.weights)
     model = Model(plan.weights, job.inference.precision, heads) if plan.weights else None
@@ -37,6 +41,8 @@ def make_maps(plan: Plan, built: Built, heads: dict[str, Head], cluster: Cluster
         students = distil.make_students(plan, built, model, {name: each.recipe for name, each in made.items()}, cluster)
     audits = {name: student.about["audit"] for name, student in students.items()}
     made |= {name: made[name].approximate(distil.identity(each), audits[name]) for name, each in students.items()}
+    chip_maps = [ChipMap(name, job.maps[name], each, job.period.each_month) for name, each in adapted.items()]
+    made |= {each.name: each.product() for each in chip_maps}
     made[products.COVERAGE] = products.coverage_product()
     later = {name: products.smoothed_product(made[name], heads[name], metres) for name, metres in smoothed.items()}
 
@@ -53,7 +59,9 @@ def make_maps(plan: Plan, built: Built, heads: dict[str, Head], cluster: Cluster
     store.describe()
 
     outcome.details, digests = {"fast": audits} if audits else {}, Digests(plan.grid)
-    mapper = partial(Mapper, built.reader, zones, list(made.values()), model, students)
+    mapper = partial(
+        Mapper, built.reader, zones, list(made.values()), model, students, chip_maps, job.inference.precision
+    )
     with tally("map", len(plan.grid), "tiles") as done:
         stale = _stale(plan, built, store, list(made.values()), digests, done)
         for work, result in through_actors(
@@ -76,6 +84,7 @@ def make_maps(plan: Plan, built: Built, heads: dict[str, Head], cluster: Cluster
         "maps": list(job.maps),
         "layers": [layer.name for layer in layers],
         "model": inputs,
+        "heads": {name: each.about["fingerprint"] for name, each in (heads | adapted).items()},
         "fast": audits,
     }
     store.finished(content=fingerprint(digests.whole(), [each.recipe for each in every]), **about)
@@ -85,14 +94,20 @@ def _stale(
     plan: Plan, built: Built, store: Maps, made: list[Product], digests: Digests, done: Tally
 ) -> Iterator[MapWork]:
     """The tiles that lack a product. On the way, `digests` learns what every tile's pixels are."""
+    reach = {name: spec.side for name, spec in plan.job.meteor_maps.items()}
+    around = pixel_digests(plan) if reach else digests
     for block in plan.grid.blocks:
         records = {each.name: Records(plan.output, f"maps/{store.period}/{each.name}/{block.name}") for each in made}
         for patch, units in plan.units.of_block(block):
             tile = patch.tile
             under = built.masks.any(tile) and plan.units.pixels_fingerprint(patch, units)
-            digests[tile] = pixels = fingerprint(under, built.masks.identity(tile.zone, tile.box))
+            pixels = fingerprint(under, built.masks.identity(tile.zone, tile.box))
+            # Chips take in the neighbouring tiles.
+            halos = {name: around.under(tile.zone, tile.box.padded(side)) for name, side in reach.items()}
+            digests[tile] = fingerprint(pixels, halos)
             expected = {
-                each.name: records[each.name].expect(tile.name, fingerprint(each.recipe, pixels)) for each in made
+                each.name: records[each.name].expect(tile.name, fingerprint(each.recipe, pixels, halos.get(each.name)))
+                for each in made
             }
             if not (due := {name: record for name, record in expected.items() if not record.current}):
                 done.add(kept=1)

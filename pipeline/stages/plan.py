@@ -23,6 +23,7 @@ from prestomap.stac.network import redact
 
 if TYPE_CHECKING:
     from prestomap.models.heads.head import Head
+    from prestomap.models.meteor.weights import MeteorWeights
     from prestomap.models.presto.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Checked:
     """A job whose own files have all been read and found sound. Nothing has been written or searched yet.
 
     `weights` is None where none are needed, or until pre-training has made them. `heads` are those of other jobs.
+    `networks` has the weights of each METEOR map, but for those that the job is to meta-train.
     """
 
     job: Job
@@ -44,6 +46,7 @@ class Checked:
     labels: dict[str, Labels] = field(default_factory=dict)
     weights: "Weights | None" = None
     heads: dict[str, "Head"] = field(default_factory=dict)
+    networks: dict[str, "MeteorWeights"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,18 +71,17 @@ def check(job: Job, with_model: bool, look_at_output: bool = True) -> Checked:
         _check_same_grid(output, grid)
     if not with_model or not (job.maps or job.embeddings):
         return Checked(job, output, grid)
-    labels = {
-        name: with_periods(
-            name, read_labels(Path(job.locate(spec.labels)), spec, grid), job, output if look_at_output else None
-        )
-        for name, spec in job.maps.items()
-        if spec.labels
-    }
+    labels = {}
+    for name, spec in job.maps.items():
+        if spec.labels:
+            own = read_labels(Path(job.locate(spec.labels)), spec, grid, learnable=spec.task != "change")
+            labels[name] = with_periods(name, own, job, output if look_at_output else None)
     heads = {name: _read_head(job.locate(spec.fitted), name) for name, spec in job.maps.items() if spec.fitted}
-    weights = None if job.model.weights == "pretrain" else load_weights(job, job.model.weights)
+    weights = load_weights(job, job.model.weights) if job.uses_presto and job.model.weights != "pretrain" else None
     for name, head in heads.items():
         check_head_fits(name, head, job, weights)
-    return Checked(job, output, grid, labels, weights, heads)
+    networks = {name: load_network(job, name) for name, spec in job.meteor_maps.items() if spec.weights != "metatrain"}
+    return Checked(job, output, grid, labels, weights, heads, networks)
 
 
 def make_plan(checked: Checked, refresh: search.Refresh) -> Plan:
@@ -115,6 +117,22 @@ def load_weights(job: Job, written: str) -> "Weights":
     if not weights.trained:
         log.warning("%s is an untrained encoder. For real maps, use `weights: presto`.", written)
     return weights
+
+
+def load_network(job: Job, name: str) -> "MeteorWeights":
+    from prestomap.models.meteor.weights import MeteorWeights
+    from prestomap.pipeline.meteor.fit import for_map
+
+    if not (written := job.maps[name].weights):
+        raise JobError(
+            f"maps.{name}: METEOR needs meta-trained `weights`. Name a file that `prestomap metatrain` made, or the "
+            "authors' checkpoint (model.pth, linked from github.com/MarcCoru/meteor); or set `weights: metatrain` to "
+            "train on this job's land cover."
+        )
+    where = job.locate(written)
+    return for_map(
+        MeteorWeights.from_bytes(read_file(where), where) if "://" in where else MeteorWeights.load(where), name, job
+    )
 
 
 def read_file(location: str) -> bytes:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import zarr
@@ -59,10 +59,11 @@ class Arrays:
 
     store: Output
     frame: Frame
+    mode: Literal["r", "r+"] = "r+"
 
     def open(self, name: str, level: str = LEVEL) -> "zarr.Array[Any]":
         return zarr.open_array(
-            **self.store.zarr(f"{self.frame.extent.zone.name}/{level}/{name}"), mode="r+", zarr_format=3
+            **self.store.zarr(f"{self.frame.extent.zone.name}/{level}/{name}"), mode=self.mode, zarr_format=3
         )
 
     def write(self, name: str, tile: Tile, numbers: NDArray[Any], month: Month | None = None) -> None:

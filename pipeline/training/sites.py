@@ -14,8 +14,9 @@ from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import JobError, UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Grid, Tile, Zone, locate
+from prestomap.pipeline.job.fields import VectorFile
 from prestomap.pipeline.job.region import polygons_of
-from prestomap.pipeline.job.schema import Job, Sources, VectorFile
+from prestomap.pipeline.job.schema import Job, Sources
 from prestomap.pipeline.job.vectors import read_features
 from prestomap.pipeline.labels.values import find_column
 from prestomap.pipeline.progress import tally

@@ -1,0 +1,1 @@
+"""The maps for other tools: cloud-optimised GeoTIFFs, and a STAC collection."""

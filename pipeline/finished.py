@@ -1,0 +1,84 @@
+"""A job's finished maps, as the report, `assess` and `export` read them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from prestomap.models import tensor_file
+from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.errors import JobError, UnfinishedError
+from prestomap.pipeline.grid import Grid, Tile, tiles_across_sheet
+from prestomap.pipeline.job.region import read_region
+from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.progress import tally
+from prestomap.pipeline.stages.fit import adapted_file, head_file
+from prestomap.pipeline.stages.outcome import cause_of
+from prestomap.pipeline.stores.maps import MAPS, store_name
+from prestomap.pipeline.stores.output import Output
+from prestomap.pipeline.stores.reading import MapStore
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Finished:
+    job: Job
+    output: Output
+    grid: Grid
+    store: MapStore
+
+    @classmethod
+    def of(cls, job: Job) -> "Finished":
+        """The maps of the job's period; or if that moves with the date, the last that were finished."""
+        output = Output(job.locate(job.output))
+        store = MapStore.open(output.below(MAPS if job.period.last else store_name(output, str(job.period))))
+        extent = next(iter(store.zones.values())).frame.extent
+        grid = Grid(read_region(job), extent.size, extent.zone.epsg if extent.zone.sole else None)
+        return cls(job, output, grid, store)
+
+    @property
+    def period(self) -> str:
+        return str(self.store.attributes["period"])
+
+    def choose(self, name: str | None) -> str:
+        maps = self.store.attributes["maps"]
+        if name not in maps and (name or len(maps) != 1):
+            raise JobError(f"Choose with --map. The finished maps are: {', '.join(maps) or 'none'}.")
+        return str(name or maps[0])
+
+    def model(self, name: str) -> tuple[str, tensor_file.Arrays, dict[str, Any]]:
+        """The kind, arrays and description of the head or adapted network that made a map."""
+        for kind, file in (
+            ("head", head_file(self.period, name)),
+            ("adapted network", adapted_file(self.period, name)),
+        ):
+            if content := self.output.read(file):
+                arrays, saved = tensor_file.unpack(kind, content, self.output.url(file))
+                if saved["about"]["fingerprint"] == self.store.attributes["heads"][name]:
+                    return kind, arrays, saved
+        raise JobError(f"The map {name} is not that of its present head. Run `prestomap map` first.")
+
+    @cached_property
+    def windows(self) -> list[Tile]:
+        """Fixed squares of whole tiles, of about a million pixels, that cover the region."""
+        across, found = tiles_across_sheet(self.grid.size, 1024), set()
+        for block in (block for block in self.grid.blocks if block.extent.zone in self.store.zones):
+            for column, row in np.unique(block.tiles[:, :2] // across, axis=0).tolist():
+                found.add(Tile(block.extent.zone, column, row, across * self.grid.size))
+        return sorted(found)
+
+
+def over(
+    stage: str, cluster: Cluster, function: Callable[..., Result], items: Iterable[Item], total: int, *arguments: Any
+) -> Iterator[tuple[Item, Result]]:
+    """`function(item, *arguments)` on the cluster. One failure fails them all."""
+    with tally(stage, total, "windows", quiet=True) as done:
+        for item, result in cluster.tasks(function, items, *arguments):
+            if isinstance(result, BaseException):
+                raise UnfinishedError(f"The step `{stage}` failed: {cause_of(result)}. Run it again.")
+            done.add(made=1)
+            yield item, result

@@ -1,0 +1,90 @@
+"""The section of the job file that describes one map."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from prestomap.pipeline.job.fields import AnyCase, Names, Text, VectorFile, lower
+from prestomap.pipeline.job.period import MonthField, Period
+from prestomap.stac.months import Month
+
+_KEYS_OF = {
+    "presto": {"date_column", "label_period", "head", "features", "fitted", "smooth", "tolerance"},
+    "meteor": {"weights", "month", "before", "after", "bands", "chip", "steps", "step_size"},
+}
+_TASKS_OF = {
+    "presto": ("classification", "multilabel", "regression"),
+    "meteor": ("classification", "segmentation", "change"),
+}
+
+
+class Map(VectorFile):
+    task: Annotated[Literal["classification", "multilabel", "regression", "segmentation", "change"], AnyCase] = (
+        "classification"
+    )
+    method: Annotated[Literal["presto", "meteor"], AnyCase] = "presto"
+    labels: Text | None = None
+    column: Text | None = None
+    classes: dict[str, Text | None] = {}
+
+    date_column: Text | None = None
+    label_period: Period | None = None
+    head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
+    features: Annotated[Literal["auto", "embedding", "both"], AnyCase] = "auto"
+    fitted: Text | None = None
+    smooth: float = Field(default=0, ge=0, le=200)
+    tolerance: float | None = Field(default=None, gt=0)
+
+    weights: Text | None = None
+    month: MonthField | None = None
+    before: Period | None = None
+    after: Period | None = None
+    bands: Names = ()
+    chip: int | None = Field(default=None, ge=16, le=256, multiple_of=8)
+    steps: int = Field(default=20, ge=1, le=1000)
+    step_size: float | None = Field(default=None, gt=0)
+
+    @property
+    def side(self) -> int:
+        """Of METEOR's chips."""
+        return self.chip or (32 if self.task == "classification" else 64)
+
+    @property
+    def at_month(self) -> Month:
+        if self.month is None:
+            raise ValueError("give the `month` whose image METEOR is to map, such as 2021-07")
+        return self.month
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied_method(cls, value: Any) -> Any:
+        implied = isinstance(value, dict) and lower(value.get("task")) in ("segmentation", "change")
+        return {"method": "meteor"} | value if implied else value
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        other = "meteor" if self.method == "presto" else "presto"
+        if foreign := self.model_fields_set & _KEYS_OF[other]:
+            raise ValueError(f"`{min(foreign)}` belongs to `method: {other}`; set that, or remove the key")
+        if self.task not in _TASKS_OF[self.method]:
+            raise ValueError(f"`method: {self.method}` does {', '.join(_TASKS_OF[self.method])}, but not {self.task}")
+        if self.task == "change":
+            self._check_change()
+        elif self.before or self.after:
+            raise ValueError("`before` and `after` belong to `task: change`")
+        elif self.fitted:
+            if others := self.model_fields_set - {"fitted", "task", "smooth", "tolerance"}:
+                raise ValueError(f"a `fitted` head is used as it is; remove `{min(others)}`")
+        elif not self.labels or not {"task", "month"} & self.model_fields_set:
+            raise ValueError("give `task`, `labels` and `column`, or a head from another job as `fitted`")
+        elif self.method == "meteor":
+            self.at_month  # noqa: B018
+        if self.task == "regression" and (self.smooth or any(self.classes.values())):
+            raise ValueError("a regression has no `smooth`, and its `classes` can only ignore values: `{-9999: null}`")
+        return self
+
+    def _check_change(self) -> None:
+        if not self.before or not self.after or self.before.each_month[-1] >= self.after.start:
+            raise ValueError("give the periods `before` and, later, `after`, each like `{start: 2021-05, months: 2}`")
+        if unused := self.model_fields_set & {"month", "column", "classes"}:
+            raise ValueError(f"a change map has no `{min(unused)}`: its `labels`, if any, are all places that changed")
