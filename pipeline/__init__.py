@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from prestomap.pipeline.evaluation.few_shot import evaluate_few_shot
     from prestomap.pipeline.evaluation.run import evaluate
     from prestomap.pipeline.execution import Result
-    from prestomap.pipeline.export.run import export
+    from prestomap.pipeline.exporting.run import export
     from prestomap.pipeline.job.load import load_job
     from prestomap.pipeline.job.schema import Job
     from prestomap.pipeline.operations.doctor import doctor
@@ -55,7 +55,7 @@ _HOMES = {
     "UnfinishedError": "errors",
     "assess": "assessment.run",
     "evaluate_few_shot": "evaluation.few_shot",
-    "export": "export.run",
+    "export": "exporting.run",
     "doctor": "operations.doctor",
     "embedded_ray": "cluster.session",
     "evaluate": "evaluation.run",

@@ -221,7 +221,7 @@ class _Stages:
             drop_other_months(self.plan, self.cube)
 
     def report(self) -> None:
-        from prestomap.pipeline.report.page import write_report
+        from prestomap.pipeline.reporting.page import write_report
 
         if not self.run.outcome("map").failed:
             self.run.save()

@@ -17,7 +17,8 @@ def class_estimates(counts: NDArray[Any], hectares: NDArray[Any], names: Sequenc
     """From (map class, reference class) counts, and each class's mapped hectares.
 
     A mapped class without a point is taken as it is mapped, and all its area is added to every interval. One with a
-    single point has the largest variance that a share can have.
+    single point has the largest variance that a share can have. Where no error was seen the formulas give an interval
+    of nothing, so none is narrower than a single error would make it.
     """
     sizes, total = counts.sum(1, keepdims=True), hectares.sum()
     weights, unsampled = hectares / total, hectares[sizes[:, 0] == 0].sum() / total
@@ -25,19 +26,25 @@ def class_estimates(counts: NDArray[Any], hectares: NDArray[Any], names: Sequenc
     variances = np.where(sizes == 1, 0.25, shares * (1 - shares) / np.maximum(sizes - 1, 1))
     cells, spreads = weights[:, None] * shares, weights[:, None] ** 2 * variances
     areas, own = cells.sum(0), spreads.diagonal()
+    least = np.where(sizes[:, 0], 1 / np.maximum(sizes[:, 0], 1), 0)
+    one_error = (weights * least).max()
     with np.errstate(invalid="ignore", divide="ignore"):
         producers = cells.diagonal() / areas
         producers_error = np.sqrt((1 - producers) ** 2 * own + producers**2 * (spreads.sum(0) - own)) / areas
-        producers_margin = np.minimum(1, Z * producers_error + unsampled / areas)
+        producers_margin = np.minimum(
+            1, Z * np.maximum(producers_error, one_error / (areas + one_error)) + unsampled / areas
+        )
 
     def by_class(estimates: NDArray[Any], margins: NDArray[Any]) -> dict[str, Any]:
         return {name: _figure(*pair) for name, *pair in zip(names, estimates, margins, strict=True)}
 
     return {
-        "overall_accuracy": _figure(cells.trace(), Z * own.sum() ** 0.5 + unsampled),
-        "area_ha": by_class(total * areas, total * (Z * spreads.sum(0) ** 0.5 + unsampled)),
+        "overall_accuracy": _figure(cells.trace(), Z * max(own.sum() ** 0.5, one_error) + unsampled),
+        "area_ha": by_class(total * areas, total * (Z * np.maximum(spreads.sum(0) ** 0.5, one_error) + unsampled)),
         "mapped_ha": dict(zip(names, hectares.tolist(), strict=True)),
-        "users_accuracy": by_class(np.where(sizes[:, 0], shares.diagonal(), np.nan), Z * variances.diagonal() ** 0.5),
+        "users_accuracy": by_class(
+            np.where(sizes[:, 0], shares.diagonal(), np.nan), Z * np.maximum(variances.diagonal() ** 0.5, least)
+        ),
         "producers_accuracy": by_class(np.where(counts.sum(0), producers, np.nan), producers_margin),
         "counts": counts.tolist(),
     }
@@ -62,7 +69,7 @@ def value_estimates(mapped: NDArray[Any], truth: NDArray[Any], mean: float, hect
 
 def allocate(size: int, pixels: NDArray[Any]) -> NDArray[np.int64]:
     """Points for each stratum: half of them shared equally but at most 100 each, and the rest by area."""
-    least = np.minimum(np.clip(size // (2 * max(1, np.count_nonzero(pixels))), 2, 100), pixels)
+    least = np.minimum(np.clip(size // (2 * max(1, int(np.count_nonzero(pixels)))), 2, 100), pixels)
     room = pixels - least
     shares = np.rint(room.cumsum() / max(room.sum(), 1) * np.clip(size - least.sum(), 0, room.sum()))
     return np.asarray(least + np.diff(shares, prepend=0), np.int64)

@@ -59,7 +59,7 @@ def on_workers(cluster: Cluster, work: Callable[[Member], None], workers: int | 
             partial(_start, work, threads, folder if cluster.is_embedded else None),
             torch_config=Unconnected() if cluster.is_embedded else TorchConfig(),
             scaling_config=ScalingConfig(num_workers=workers, use_gpu=gpu, resources_per_worker={"CPU": threads}),
-            run_config=RunConfig(
+            run_config=RunConfig(  # type: ignore[call-arg]  # Its hints are those of Train V1.
                 name=uuid.uuid4().hex,
                 storage_path=scratch.fs._strip_protocol(scratch.root),
                 storage_filesystem=files,

@@ -181,6 +181,7 @@ class Compute(Section):
 class Job(Section):
     """A validated job file. Relative paths in it start at `base`."""
 
+    title: Text = "Satellite maps"
     region: Region
     period: Period
     sources: Sources = Sources()

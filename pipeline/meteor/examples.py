@@ -26,7 +26,7 @@ from prestomap.stac.months import Month
 STATES = ("before", "after")
 CELL = 4
 # A lasting change of less than this, as a distance in reflectance over all bands, is no example.
-_LEAST_CHANGE = 0.05
+_LEAST_CHANGE = 0.1
 _KEPT_FROM_A_TILE = 64
 _MOST_EXPLAINED = 6
 
@@ -76,7 +76,7 @@ def strongest_changes(work: tuple[Tile, Arrays], spec: Map, bands: tuple[str, ..
 
     def cells(month: Month) -> NDArray[np.float32]:
         image = change.comparable(read_images(cube, box, [month], bands)[0], bands)
-        return np.asarray(sum(image[:, row::CELL, column::CELL] for row, column in np.ndindex(CELL, CELL))) / CELL**2
+        return np.asarray(sum(image[:, row::CELL, column::CELL] for row, column in np.ndindex(CELL, CELL)) / CELL**2)
 
     before, after = (np.stack([cells(month) for month in months]) for months in months_of(spec))
     strength = change.lasting(before, after)
@@ -178,7 +178,7 @@ class Adapting:
 
     def _explained(self, adapted: Adapted, examples: Sequence[Example]) -> dict[str, NDArray[Any]]:
         """For the report: a chip of each of the first classes in colour, and its occlusion sensitivity."""
-        bands, pictures = self.weights.bands, {}
+        bands, pictures = self.weights.bands, dict[str, NDArray[Any]]()
         colours = [bands.index(band) if band in bands else 0 for band in ("B04", "B03", "B02")]
         for index, name in enumerate(self.classes[:_MOST_EXPLAINED]):
             if example := next((each for each in examples if each.value == name), None):

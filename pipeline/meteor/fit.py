@@ -71,7 +71,12 @@ def adapt_maps(plan: Plan, built: Built, cluster: Cluster) -> dict[str, Adapted]
         )
         saved = plan.output.read(file)
         if not saved or Adapted.from_bytes(saved, plan.output.url(file)).about["fingerprint"] != made_from:
-            about = {"fingerprint": made_from, "bands": weights.bands, "chip": spec.side, "task": spec.task}
+            about: dict[str, Any] = {
+                "fingerprint": made_from,
+                "bands": weights.bands,
+                "chip": spec.side,
+                "task": spec.task,
+            }
             chosen = _found_changes(name, plan, built, cluster) if chosen is None else chosen
             saved = _adapt(name, chosen, about | {"labels": labels.notes if labels else {}}, plan, built, cluster)
             plan.output.write(file, saved)

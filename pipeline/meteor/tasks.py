@@ -79,6 +79,7 @@ class _Source:
 def chips_of_folder(folder: Path, settings: Metatrain, output: Output, cluster: Cluster) -> ChipSet:
     if not folder.is_dir():
         raise JobError(f"`metatrain.chips` is {folder}, which is no folder. Relative paths start at the job file.")
+    bands: tuple[str, ...]
     if radar := sorted(folder.glob("ROIs*/s1_*/*.tif")):
         scenes, bands = pd.Series(radar).groupby([str(path.parent) for path in radar]), BANDS
         parts = [partial(_sen12ms, own.tolist(), settings.chip or PAPER_CHIP) for _, own in scenes]

@@ -75,7 +75,7 @@ class Canvas:
         corners = np.radians(shapely.get_coordinates(region))
         middle = np.degrees(np.angle(np.exp(1j * corners[:, 0]).mean())), region.centroid.y
         crs = zones[0].epsg if len(zones) == 1 else "+proj=laea +ellps=WGS84 +lon_0={} +lat_0={}".format(*middle)
-        project = pyproj.Transformer.from_crs(4326, crs, always_xy=True).transform
+        project: Any = pyproj.Transformer.from_crs(4326, crs, always_xy=True).transform
         x, y = project(*shapely.get_coordinates(shapely.segmentize(region, 0.5)).T)
         left, bottom, right, top = (round(edge / METRES) * METRES for edge in (min(x), min(y), max(x), max(y)))
         width, height = max(right - left, METRES), max(top - bottom, METRES)

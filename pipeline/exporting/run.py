@@ -8,8 +8,8 @@ from pathlib import Path
 
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.export import cog
-from prestomap.pipeline.export.catalog import COLLECTION, write_collection
+from prestomap.pipeline.exporting import cog
+from prestomap.pipeline.exporting.catalog import COLLECTION, write_collection
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.finished import Finished, over
 from prestomap.pipeline.job.load import JobLike, as_job

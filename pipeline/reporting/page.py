@@ -18,7 +18,7 @@ from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.colours import class_colours
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.operations import journal
-from prestomap.pipeline.report.views import Canvas, explanation
+from prestomap.pipeline.reporting.views import Canvas, explanation
 from prestomap.pipeline.stages.plan import Plan
 from prestomap.pipeline.stores.products import COVERAGE
 
@@ -38,7 +38,7 @@ _SOURCES = {
 def write_report(plan: Plan, warnings: Sequence[str], cluster: Cluster) -> dict[str, Any]:
     maps = Finished(plan.job, plan.output, plan.grid, Finished.of(plan.job).store)
     areas, canvas, months = census(maps, cluster), Canvas(maps), plan.job.period.each_month
-    assets = resources.files("prestomap.pipeline.report") / "assets"
+    assets = resources.files("prestomap.pipeline.reporting") / "assets"
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

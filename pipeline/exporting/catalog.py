@@ -17,7 +17,7 @@ from prestomap.models.presto.tokens import INPUTS
 from prestomap.models.presto.weights import PUBLISHED
 from prestomap.pipeline.colours import class_colours
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.export.cog import Sheet
+from prestomap.pipeline.exporting.cog import Sheet
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.stages.plan import load_weights
 from prestomap.pipeline.stores.layers import Layer
@@ -144,7 +144,7 @@ def _head_item(maps: Finished, name: str, folder: Output) -> pystac.Item:
             "input": _structure(("channel", len(about["bands"])), ("height", about["chip"]), ("width", about["chip"])),
         }
     grid = [("height", about["chip"]), ("width", about["chip"])] if saved.get("dense") else []
-    made = {
+    made: dict[str, Any] = {
         "name": name,
         "tasks": [_TASKS.get(saved.get("task") or about["task"], "classification")],
         "result": _structure(outputs, *grid),

@@ -1,0 +1,227 @@
+"""Uncertainty layers, `assess`, the report and `export`, on a map whose truth is known."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pystac
+import pytest
+import rasterio
+import shapely
+import xarray as xr
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+from scipy.spatial.distance import pdist
+
+from prestomap import pipeline
+from prestomap.models.heads.head import Head
+from prestomap.pipeline.demo import catalog
+from prestomap.pipeline.demo.landscape import NAMES, Landscape
+from prestomap.pipeline.exporting import cog
+from prestomap.stac.raster import transformer
+from tests.support.browser import opened
+from tests.support.jobs import Farm, class_names, cli, read
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+RENAMED = {"wheat": "<script>alert(1)</script>", "maize": "=1+1", "grass": "牧草地"}
+TRUE_NAMES = np.array([RENAMED.get(name, name) for name in NAMES])
+# On the central meridian a metre of the grid is 1 / 0.9996 m of the ground.
+PIXEL_HECTARES = 0.01 / 0.9996**2
+
+
+@pytest.fixture(scope="module")
+def estate(tmp_path_factory):
+    """No water is labelled."""
+    estate = Farm.write(
+        tmp_path_factory.mktemp("defended"), Landscape((90, 110), left=499_430, top=5_404_130), labels=500
+    )
+    table = pd.read_csv(estate.folder / "points.csv")
+    table[table.cover != "water"].replace(RENAMED).to_csv(estate.folder / "points.csv", index=False)
+    return estate
+
+
+@pytest.fixture(scope="module")
+def job(estate):
+    maps = {"cover": estate.map(), "smooth": estate.map(smooth=15), "biomass": estate.map("biomass")}
+    pipeline.run(job := estate.job(estate.folder, maps=maps, sources=estate.sources("s2", "s1"), embeddings=True))
+    return job
+
+
+@pytest.fixture(scope="module")
+def maps(estate, job):
+    return estate.read(job.parent / "out/maps.zarr")
+
+
+def cells(estate, table):
+    x, y = transformer(4326, 32631).transform(table.lon, table.lat)
+    return ((estate.land.transform.f - y) // 10).astype(int), ((x - estate.land.transform.c) // 10).astype(int)
+
+
+def test_a_cover_without_labels_is_outside_the_area_of_applicability(estate, maps):
+    water, outside = estate.land.cover == NAMES.index("water"), maps.cover_applicable.values == 0
+    print(outside[water].mean(), outside[~water].mean())
+    assert outside[water].mean() > 0.8
+    assert outside[~water].mean() < 0.15
+
+
+def test_intervals_hold_the_truth_as_often_as_they_say(estate, maps):
+    held = (maps.biomass_lower <= estate.land.biomass) & (estate.land.biomass <= maps.biomass_upper)
+    assert 0.85 < held.values[estate.land.cover != NAMES.index("water")].mean() < 0.96
+
+
+def test_smoothing_is_that_of_the_whole_map_at_once(maps):
+    blurred = gaussian_filter(maps.cover_probability.values, 1.5, mode="constant", radius=5, axes=(1, 2))
+    np.testing.assert_allclose(maps.smooth_probability, blurred / blurred.sum(0), atol=5e-4)
+
+
+def test_overviews_hold_the_mean_and_the_mode(job):
+    fine, coarse = (read(job.parent / "out/maps.zarr", f"utm31n/{level}") for level in (0, 1))
+    xr.testing.assert_allclose(coarse.biomass.variable, fine.biomass.coarsen(x=2, y=2).mean().variable)
+    np.testing.assert_allclose(coarse.x, fine.x.coarsen(x=2).mean())
+    fours = fine.cover.values.reshape(coarse.y.size, 2, -1, 2).swapaxes(1, 2).reshape(-1, 4)
+    votes = (fours == coarse.cover.values.reshape(-1, 1)).sum(1)
+    assert (votes == (fours[:, None] == fours[..., None]).sum(2).max(1)).all()
+
+
+@pytest.fixture(scope="module")
+def assessed(estate, job):
+    drawn = pipeline.assess(job, "cover", size=600)
+    table = pd.read_csv(drawn["sample"])
+    table["cover"] = TRUE_NAMES[estate.land.cover[cells(estate, table)]]
+    pd.concat([table, pd.read_csv(estate.folder / "points.csv")]).to_csv(job.parent / "reference.csv", index=False)
+    result = cli("assess", job, "--map", "cover", "--reference", job.parent / "reference.csv", "--json")
+    return drawn, table, json.loads(result.stdout)
+
+
+def test_a_drawn_and_labelled_sample_gives_the_true_areas(estate, maps, assessed):
+    drawn, table, result = assessed
+    assert pd.Series(class_names(maps.cover)[cells(estate, table)]).value_counts().to_dict() == drawn["strata"]
+    assert (result["points"], result["left_out"]["used in training"]) == (
+        600,
+        len(pd.read_csv(estate.folder / "points.csv")),
+    )
+    for name, pixels in zip(TRUE_NAMES, np.bincount(estate.land.cover.ravel()), strict=True):
+        area = result["area_ha"][name]
+        assert abs(area["estimate"] - pixels * PIXEL_HECTARES) <= 1.6 * area["ci95"] < 8
+        assert result["mapped_ha"][name] == pytest.approx(
+            (class_names(maps.cover) == name).sum() * PIXEL_HECTARES, rel=1e-5
+        )
+
+
+def test_a_labelled_sample_is_never_overwritten_and_training_labels_are_no_reference(estate, job, assessed):
+    assert "exists already" in cli("assess", job, "--map", "cover", "--seed", 1).stderr
+    assert (
+        "were used in training"
+        in cli("assess", job, "--map", "cover", "--reference", estate.folder / "points.csv").stderr
+    )
+    assert "cover, smooth, biomass" in cli("assess", job).stderr
+
+
+def test_a_regression_is_assessed_too(estate, job, maps):
+    catalog.write_labels(path := job.parent / "more.csv", estate.land, catalog.label_pixels(estate.land, 2000))
+    result = pipeline.assess(job, "biomass", reference=path)
+    assert abs(result["mean"]["estimate"] - estate.land.biomass.mean()) < 1.5 * result["mean"]["ci95"] < 0.5
+    assert "rmse" in cli("assess", job, "--map", "biomass", "--reference", path).stdout
+
+
+def test_sums_by_polygon_count_each_pixel_in_each_and_keep_text_as_text(estate, job, maps):
+    boxes = [
+        shapely.box(499_430 + west, 5_403_530, 499_430 + east, 5_404_130) for west, east in ((0, 700), (500, 5000))
+    ]
+    gpd.GeoDataFrame({"Name": ["@west", "east"]}, geometry=boxes, crs=32631).to_file(path := job.parent / "zones.gpkg")
+    result = pipeline.assess(job, "cover", zones=path, zone_column="name")
+    for name, columns in (("@west", slice(70)), ("east", slice(50, None))):
+        assert (
+            result["zones"][name]["classes"]["=1+1"]["pixels"]
+            == (class_names(maps.cover)[:60, columns] == "=1+1").sum()
+        )
+    table = pd.read_csv(result["table"])
+    assert (table.Name[0], "'=1+1 (ha)" in table) == ("'@west", True)
+    mean = pipeline.assess(job, "biomass", zones=path)["zones"]["1"]["mean"]
+    assert mean == pytest.approx(maps.biomass.values[:60, :70].mean(), rel=1e-4)
+
+
+def test_suggestions_are_doubtful_diverse_and_spread_out(estate, job, maps):
+    table = pd.read_csv(pipeline.assess(job, "cover", suggest=20)["suggestions"])
+    confidence, where = maps.cover_probability.max("cover_class").values, cells(estate, table)
+    assert confidence[where].mean() < confidence.mean() - 0.15
+    assert pdist(np.transpose(where)).min() > 5
+    assert len(set(estate.land.cover[where])) >= 5
+    assert NAMES.index("water") in estate.land.cover[where]
+
+
+def test_the_report_works_offline_shows_the_map_and_keeps_text_as_text(estate, job, maps, assessed):
+    pipeline.report(job)
+    with opened(job.parent / "out/report.html") as page:
+        legend = {
+            row.inner_text(): row.locator(".swatch").evaluate("swatch => swatch.style.background")
+            for row in page.locator("#legend > div").all()
+        }
+        picture = Image.open(io.BytesIO(base64.b64decode(page.get_attribute(".shown", "src").partition(",")[2])))
+        shown = np.apply_along_axis(
+            lambda pixel: np.array("rgb({}, {}, {})".format(*pixel), object), 2, np.array(picture.convert("RGBA"))
+        )
+        assert (shown == np.vectorize(legend.get, [object])(class_names(maps.cover))).all()
+        assert set(RENAMED.values()) <= legend.keys()
+        assert f"{assessed[2]['area_ha']['=1+1']['estimate']:.1f} ±" in page.inner_text("body")
+        assert str(estate.folder) not in page.content()
+
+        width = page.locator(".shown").bounding_box()["width"]
+        page.hover("#map")
+        assert f"Latitude {catalog.footprint(estate.land).centroid.y:.4f}" in page.inner_text("#place")
+        page.click(".leaflet-control-zoom-in")
+        page.wait_for_function(f"() => document.querySelector('.shown').getBoundingClientRect().width > {1.9 * width}")
+        for title in ("True colour", "cover: confidence", "Coverage", "biomass"):
+            before = page.get_attribute(".shown", "src")
+            page.select_option("#layer", label=title)
+            assert page.get_attribute(".shown", "src") != before
+
+
+def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, job, maps):
+    result = pipeline.export(job, layers=["cover", "cover_probability", "biomass", "embedding"])
+    collection = pystac.Collection.from_file(result.collection)
+    items = {item.id: item for item in collection.get_items()}
+    (sheet,) = (item for name, item in items.items() if name.startswith("utm31n"))
+    for name, asset in sheet.assets.items():
+        with rasterio.open(asset.get_absolute_href()) as file:
+            assert (file.transform, file.crs, file.tags(ns="IMAGE_STRUCTURE")["LAYOUT"]) == (
+                estate.land.transform,
+                32631,
+                "COG",
+            )
+            np.testing.assert_allclose(file.read().squeeze() * file.scales[0], maps[name], rtol=1e-6)
+            if name == "cover":
+                assert [file.tags(1)[f"CLASS_{code}"] for code in range(7)] == maps.cover.class_names
+                assert (file.nodata, len({file.colormap(1)[code] for code in range(7)})) == (255, 7)
+    assert [each.description for each in sheet.assets["cover"].ext.classification.classes] == maps.cover.class_names
+    assert sheet.assets["cover_probability"].ext.raster.bands[0].scale == 1e-4
+    assert items["model-biomass"].ext.mlm.tasks == ["regression"]
+    assert items["encoder"].ext.mlm.output[0].result.shape == [-1, 128]
+    assert all(Path(item.assets["model"].get_absolute_href()).exists() for item in items.values() if item is not sheet)
+    assert pipeline.export(job, layers=["cover"]).written == 0
+
+
+def test_an_exported_head_holds_no_labels_place(job):
+
+    folder = Path(pipeline.export(job, layers=["cover"]).collection).parent
+    assert not Head.from_bytes((folder / "model-cover/head.safetensors").read_bytes(), "").extras["pixels"].size
+
+
+def test_an_export_into_another_crs_is_gdals_own_warp(job, maps, tmp_path, monkeypatch):
+    monkeypatch.setattr(cog, "SHEET_PIXELS", 128)
+    files, seen = pipeline.export(job, tmp_path, ["biomass"], "EPSG:4326").files, 0
+    for path in files:
+        with rasterio.open(path) as file:
+            found, expected = (
+                file.read(1),
+                maps.biomass.rio.reproject(4326, shape=file.shape, transform=file.transform).values,
+            )
+        assert np.isclose(found, expected, equal_nan=True).mean() > 0.97
+        seen += np.isfinite(found).sum()
+    assert len(files) > 1
+    assert seen == pytest.approx(9900 * 100 / (9.267 * 6.122), rel=0.01)  # A pixel's sides in metres, at 48.8 N.
