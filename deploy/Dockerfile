@@ -1,0 +1,27 @@
+# From the repository's root:  docker build -f deploy/Dockerfile -t prestomap .
+# The default torch brings its own CUDA, so the image runs on CPU and GPU nodes. For a smaller image without CUDA,
+# give PyTorch's CPU index as --build-arg TORCH_INDEX=URL.
+FROM python:3.11-slim AS build
+ARG TORCH_INDEX=""
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && python -m venv /opt/prestomap
+ENV PATH=/opt/prestomap/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /source
+COPY constraints.txt ./
+RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
+COPY pyproject.toml README.md LICENSE ./
+COPY models models
+COPY pipeline pipeline
+COPY stac stac
+RUN pip install --constraint constraints.txt '.[s3,gs,az]' boto3
+
+FROM python:3.11-slim
+# rasterio needs libexpat, KubeRay's probes wget, and the cluster launcher rsync and ssh.
+RUN apt-get update && apt-get install -y --no-install-recommends libexpat1 openssh-client rsync wget \
+    && rm -r /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 prestomap \
+    && echo 'PATH=/opt/prestomap/bin:$PATH' > /etc/profile.d/prestomap.sh
+COPY --from=build /opt/prestomap /opt/prestomap
+ENV PATH=/opt/prestomap/bin:$PATH RAY_USAGE_STATS_ENABLED=0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /home/prestomap
+CMD ["prestomap", "--help"]

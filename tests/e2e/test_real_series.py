@@ -1,0 +1,64 @@
+"""What the docs say of real pixel series. Run with -s to see the figures."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from prestomap import pipeline
+from prestomap.models import Presto
+from prestomap.models.series import Series
+from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.evaluation import at_hand
+from prestomap.pipeline.job.schema import Compute
+from prestomap.pipeline.job.training import Pretrain
+from prestomap.pipeline.stores.output import Output
+from prestomap.pipeline.stores.products import embedding_values
+from prestomap.pipeline.training import shards
+from prestomap.pipeline.training.pretrain import pretrain
+from prestomap.pipeline.training.samples import SampleSet
+from tests.support.golden import lowest_cosine
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("data")]
+
+
+def test_pretraining_from_scratch_beats_filling_with_the_mean_on_held_out_places(ray_cluster, tmp_path):
+    """A site is a square of one degree. The algae task's test split is kept out."""
+    algae = at_hand.algae_blooms()
+    parts = algae.samples.series[algae.splits(0)[0][0]], at_hand.corsica_series()[0], at_hand.east_africa_series()[0]
+    series, output, sites = Series.concatenate(parts), Output(str(tmp_path)), []
+    series = series[(np.diff(series.months) % 12 == 1).all(1)]
+    for number, rows in enumerate(pd.DataFrame(series.latlon // 1).groupby([0, 1]).indices.values()):
+        output.write(name := f"{number}.parquet", shards.to_parquet(series[rows]))
+        sites.append({"file": name, "rows": len(rows), "split": "training" if number % 8 else "validation"})
+    samples, cluster = (
+        SampleSet(output, {"fingerprint": "", "months": 12, "sites": sites}),
+        Cluster(Compute(), tmp_path / "log"),
+    )
+    _, result = pretrain(Pretrain(batch=64, epochs=15, workers=2), None, samples, output, cluster)
+    cluster.close()
+    print(len(series), len(sites), result)
+    assert result["validation"]["mse"] < 0.7 * result["validation"]["mean_fill_mse"]
+
+
+def test_conformal_intervals_on_fuel_moistures_test_sites():
+    task = at_hand.fuel_moisture()
+    ((taught, tested),) = task.splits(0)
+    predictor = Presto().fit(task.samples[taught], task.labels[taught], "regression", groups=task.groups[taught])
+    lower, upper = predictor.head.interval(predictor.predict(task.samples[tested]))
+    covered = ((lower <= task.labels[tested]) & (task.labels[tested] <= upper)).mean()
+    print(len(tested), covered, (upper - lower).mean() / 2)
+    assert 0.85 < covered < 0.97
+
+
+def test_embeddings_lose_little_in_eight_bits():
+    exact = Presto(precision="float32").embed(at_hand.east_africa_series()[0])
+    packed = embedding_values(exact)
+    restored = np.rint(packed["embedding"]).astype(np.int8) * packed["embedding_scale"][:, None]
+    print(lowest_cosine(restored, exact), ((restored - exact) ** 2).mean() ** 0.5 / exact.std(0).mean())
+    assert lowest_cosine(restored, exact) > 0.9995
+
+
+def test_the_authors_forest_on_presto_is_reproduced():
+    assert pipeline.evaluate("fuel-moisture", methods=["presto-rf"], seeds=[0]).scores["presto-rf"] == pytest.approx(
+        24.9, abs=0.6
+    )
