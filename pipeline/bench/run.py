@@ -21,6 +21,8 @@ from threadpoolctl import threadpool_limits
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import Series
 from prestomap.pipeline.bench import encoder, ingest
+from prestomap.pipeline.bench.loader import loader_rate
+from prestomap.pipeline.bench.meteor import adaptation_rates
 from prestomap.pipeline.bench.scene import write_job
 from prestomap.pipeline.errors import JobError, UnfinishedError
 from prestomap.pipeline.job.load import load_job
@@ -79,11 +81,9 @@ def _on_one_core(part: str, weights: Weights, series: Series) -> dict[str, Any]:
     torch.set_num_threads(1)
     try:
         with threadpool_limits(1):
-            if part == "meteor":
-                from prestomap.pipeline.bench.meteor import adaptation_rates
-
-                return adaptation_rates()
-            return encoder.encoder_rates(weights, series) if part == "encoder" else encoder.pretraining_rates(series)
+            if part == "pretraining":
+                return encoder.pretraining_rates(series) | {"loader_samples_per_second": loader_rate(series)}
+            return encoder.encoder_rates(weights, series) if part == "encoder" else adaptation_rates()
     finally:
         torch.set_num_threads(threads)
 

@@ -7,15 +7,15 @@ from prestomap.pipeline.grid import Grid, tiles_across_sheet
 from prestomap.pipeline.job.schema import Job
 
 # Stored bytes for a pixel and month, with 1 for terrain's one; and the same for one pass as the provider compresses it.
-_STORED = {"s2": 11.0, "s1": 3.2, "landcover": 0.1, "dem": 6.0}
-_READ = {"s2": 8.3, "s1": 7.0, "landcover": 0.1, "dem": 0.4}
+_STORED = {"s2": 8.3, "s1": 2.8, "landcover": 0.1, "dem": 5.0}
+_READ = {"s2": 7.4, "s1": 6.7, "landcover": 0.1, "dem": 0.6}
 _TYPICAL_PASSES = {"s2": 6.0, "s1": 2.5}
 _SCENE_PIXELS = {"s2": 1.0e8, "s1": 4.0e8}
 _BLOCK = 512
 # Core-seconds for a million pixels: for each pass read, and for mapping twelve months.
-_INGEST_SECONDS = {"s2": 0.12, "s1": 0.08, "landcover": 0.02, "dem": 0.5}
-_MAP_SECONDS = {"exact": 230.0, "fast": 25.0}
-_MAP_BYTES, _EMBEDDING_BYTES, _SAMPLE_BYTES = 12.0, 125.0, 24
+_INGEST_SECONDS = {"s2": 0.16, "s1": 0.16, "landcover": 0.02, "dem": 0.5}
+_MAP_SECONDS = {"exact": 250.0, "fast": 12.0}
+_MAP_BYTES, _EMBEDDING_BYTES, _SAMPLE_BYTES = 10.0, 125.0, 24
 
 
 def estimate(job: Job, grid: Grid, found: Mapping[Any, Mapping[str, Any]] | None = None) -> dict[str, Any]:
