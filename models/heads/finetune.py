@@ -25,6 +25,8 @@ from prestomap.models.series import Series
 
 _RATE, _DECAY, _BATCH, _PATIENCE, _MOST_EPOCHS = 3e-4, 0.05, 64, 10, 60
 _LONGEST_EPOCH = 8192
+# A step sees this many images, and this many random pixels of each.
+_IMAGES, _PIXELS = 16, 16
 
 
 class _Network(nn.Module):
@@ -35,12 +37,13 @@ class _Network(nn.Module):
         nn.init.zeros_(self.linear.weight)
         nn.init.zeros_(self.linear.bias)
 
-    def forward(self, inputs: Inputs, samples: Tensor) -> Tensor:
-        own = inputs.take((samples[:, None] * self.pixels + torch.arange(self.pixels, device=samples.device)).flatten())
+    def forward(self, inputs: Inputs, samples: Tensor, pixels: Tensor | None = None) -> Tensor:
+        pixels = torch.arange(self.pixels, device=samples.device) if pixels is None else pixels
+        own = inputs.take((samples[:, None] * self.pixels + pixels).flatten())
         tokens, _, real = self.encoder.padded(own, own.present())
         embeddings = self.encoder.norm((tokens * real[..., None]).sum(1) / real.sum(1, keepdim=True)).float()
         if self.pixels > 1:
-            variance, mean = torch.var_mean(embeddings.unflatten(0, (-1, self.pixels)), dim=1, correction=0)
+            variance, mean = torch.var_mean(embeddings.unflatten(0, (-1, len(pixels))), dim=1, correction=0)
             embeddings = torch.cat([mean, (variance + 1e-10).sqrt()], dim=1)
         with torch.autocast(samples.device.type, enabled=False):
             outputs: Tensor = self.linear(embeddings)
@@ -127,9 +130,10 @@ def _train(
     checked = rng.permutation(held.nonzero()[0])[: _LONGEST_EPOCH // 4]
     best, lowest, stale = network, np.inf, 0
     for _ in range(_MOST_EPOCHS):
-        for batch in torch.tensor(rng.permutation(taught.nonzero()[0])[:_LONGEST_EPOCH], device=device).split(_BATCH):
+        order = torch.tensor(rng.permutation(taught.nonzero()[0])[:_LONGEST_EPOCH], device=device)
+        for batch in order.split(_BATCH if network.pixels == 1 else _IMAGES):
             with mixed(precision, device):
-                outputs = network(inputs, batch)
+                outputs = network(inputs, batch, torch.tensor(rng.permutation(network.pixels)[:_PIXELS], device=device))
             optimiser.zero_grad()
             loss(outputs, batch).backward()
             optimiser.step()
