@@ -1,4 +1,4 @@
-"""A Ray cluster of separate nodes on loopback, as `ray start` makes it."""
+"""A Ray cluster of separate nodes on loopback."""
 
 import secrets
 import shutil
@@ -12,6 +12,17 @@ import psutil
 
 from tests.support.commands import kill_family, own_environment, until
 from tests.support.servers import closed_port
+
+# `ray start` adds a node only where Ray listens on every interface, so this does what Ray's own test clusters do.
+_WORKER = """
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+ports = dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0)
+Node(RayParams(gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=1, object_store_memory=2e8, **ports))
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 class Nodes:
@@ -27,20 +38,11 @@ class Nodes:
         # Without this, the head would ask metadata addresses which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
 
-    def start(self, *options):
+    def start(self, *command):
         log, tools = self.home / f"node{len(self.processes)}.log", Path(sys.executable).parent
         environment = own_environment(**self.variables, HOME=str(self.home), PYTHONUNBUFFERED="1")
         environment |= {"PATH": f"{tools}:{environment['PATH']}", "RAY_health_check_period_ms": "1000"}
-        common = [
-            "--block",
-            "--node-ip-address=127.0.0.1",
-            "--object-store-memory=200000000",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
-        common += [f"--dashboard-agent-listen-port={closed_port()}"]
         with log.open("w") as file:
-            command = [tools / "ray", "start", *common, *options]
             self.processes.append(
                 process := psutil.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT)
             )
@@ -49,7 +51,7 @@ class Nodes:
         return process
 
     def add_worker(self):
-        return self.start(f"--address={self.address}", "--num-cpus=1")
+        return self.start(sys.executable, "-c", _WORKER, self.address)
 
 
 @contextmanager
@@ -59,7 +61,15 @@ def cluster(**variables):
     try:
         port = nodes.address.partition(":")[2]
         nodes.start(
+            "ray",
+            "start",
             "--head",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+            "--object-store-memory=200000000",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            f"--dashboard-agent-listen-port={closed_port()}",
             f"--port={port}",
             "--num-cpus=0",
             "--dashboard-host=127.0.0.1",

@@ -5,8 +5,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import boto3
 import psutil
-import requests
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.support.commands import kill_family, until
 from tests.support.servers import closed_port
@@ -20,14 +22,22 @@ def _serving(command, port):
 
     def bucket_made():
         try:
-            return requests.put(f"http://127.0.0.1:{port}/maps", timeout=5).status_code in (200, 409)
-        except requests.RequestException:
-            return False
+            return client.create_bucket(Bucket="maps")
+        except (BotoCoreError, ClientError):
+            return None
 
-    environment = {"PATH": os.environ["PATH"]}
+    client = boto3.client(
+        "s3",
+        "us-east-1",
+        endpoint_url=f"http://127.0.0.1:{port}",
+        aws_access_key_id="test",
+        aws_secret_access_key="test",
+        config=Config(retries={"max_attempts": 0}),
+    )
+    environment = {"PATH": os.environ["PATH"]} | KEYS
     process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        until(bucket_made)
+        until(bucket_made, 60)
         yield KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_EC2_METADATA_DISABLED": "true"}
     finally:
         kill_family(process)
