@@ -41,7 +41,7 @@ class Map(VectorFile):
     after: Period | None = None
     bands: Names = ()
     chip: int | None = Field(default=None, ge=16, le=256, multiple_of=8)
-    steps: int = Field(default=20, ge=1, le=1000)
+    steps: int | None = Field(default=None, ge=1, le=1000)
     step_size: float | None = Field(default=None, gt=0)
 
     @property

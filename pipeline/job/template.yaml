@@ -8,6 +8,7 @@ region:
 period:
   start: 2018-11  # the first calendar month
   months: 12      # 1 to 24
+  # last: 12      # or, in place of both, the last complete months
 
 # A source that is left out comes from its default provider, and null does without it.
 # sources:
@@ -18,7 +19,7 @@ period:
 #   landcover: planetary-computer  # off unless it is asked for
 
 # model:
-#   weights: presto  # the published weights, or a path
+#   weights: presto  # the published weights, a path, or `pretrain` to train your own
 
 # Any number of maps, all from one pass of the encoder. Without maps or embeddings, a run ends with the cube.
 # maps:
@@ -32,12 +33,20 @@ period:
 #     labels: points.csv
 #     column: tonnes_per_ha
 
+# label_period: {start: 2018-11, months: 12}  # when undated labels were true, if not in the period
+
+# mask: {landcover: true, classes: [crops]}  # map only there; or {raster: cropland.tif}
+
+# cube:
+#   keep: period  # only the job's months; false keeps no cube
+
 # embeddings: true  # also store each pixel's 128 features
 
 # grid:
 #   tile: 512  # pixels; a worker's memory grows with its square
 
 # inference:
+#   mode: fast       # for large regions: many times cheaper, and audited to agree on 99%
 #   precision: auto  # bfloat16 where the hardware is fast at it; or float32
 
 # compute:

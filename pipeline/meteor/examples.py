@@ -28,7 +28,10 @@ CELL = 4
 # A lasting change of less than this, as a distance in reflectance over all bands, is no example.
 _LEAST_CHANGE = 0.1
 _KEPT_FROM_A_TILE = 64
-_MOST_EXPLAINED = 6
+_MOST_EXPLAINED, _MOST_RECALLED = 6, 256
+_STEPS = (20, 60, 180)
+# The share of each class's own examples that is enough, and that below which no map is made.
+LEARNT, _UNLEARNT = 0.9, 0.7
 
 
 class Example(NamedTuple):
@@ -124,13 +127,34 @@ class Adapting:
             ]
         else:
             chips, labels = [self._own_chip(each) for each in examples], [each.value for each in examples]
-        meteor = Meteor(self.weights, self.precision, "cuda" if torch.cuda.is_available() else "cpu")
-        options: dict[str, Any] = {"steps": self.spec.steps, "step_size": self.spec.step_size}
-        adapted = meteor.fit(np.stack(chips), np.stack(labels), None, self.classes, **options)
+        adapted = self._learnt(np.stack(chips), np.stack(labels))
         counts = pd.Series([each.value for each in examples]).value_counts().sort_index().to_dict()
-        adapted.about = self.about | {"examples": counts, "unusable": len(read) - len(examples)}
+        adapted.about |= self.about | {"examples": counts, "unusable": len(read) - len(examples)}
         adapted.extras = extras | self._explained(adapted, examples)
         return adapted.to_bytes()
+
+    def _learnt(self, chips: NDArray[np.float32], labels: NDArray[Any]) -> Adapted:
+        """Adapted for longer and longer, until it knows its own examples. One that does not would map noise."""
+        meteor = Meteor(self.weights, self.precision, "cuda" if torch.cuda.is_available() else "cpu")
+        rows = np.random.default_rng(0).permutation(len(chips))[:_MOST_RECALLED]
+        truth = labels[rows] if labels.ndim > 1 else np.array([self.classes.index(name) for name in labels[rows]])
+        for steps in [self.spec.steps] if self.spec.steps else _STEPS:
+            adapted = meteor.fit(chips, labels, None, self.classes, steps=steps, step_size=self.spec.step_size)
+            said = adapted.outputs(chips[rows]).argmax(1)
+            recall, worst = min(
+                ((said[truth == index] == index).mean(), name)
+                for index, name in enumerate(self.classes)
+                if index in truth
+            )
+            if recall >= LEARNT:
+                break
+        if recall < _UNLEARNT:
+            raise JobError(
+                f"maps.{self.name}: after {steps} steps METEOR knows only {recall:.0%} of its own examples of {worst}, "
+                "so a map would be noise. Check the labels, or use a larger `chip`, more `steps` or better `weights`."
+            )
+        adapted.about = {"steps": steps, "recall": round(float(recall), 3)}
+        return adapted
 
     def _box(self, example: Example) -> Box:
         return self._crops(example)[0].padded(self.spec.side // 4)

@@ -83,6 +83,8 @@ def adapt_maps(plan: Plan, built: Built, cluster: Cluster) -> dict[str, Adapted]
         made[name] = Adapted.from_bytes(saved, file)
         about = made[name].about
         log.info("fit: %s is METEOR, adapted to %d examples", name, sum(about["examples"].values()))
+        if about.get("recall", 1) < examples.LEARNT:
+            log.warning("%s: of one class, METEOR knows only %.0f%% of its own examples.", name, 100 * about["recall"])
         if about["unusable"]:
             log.warning("%s: %d examples are too cloudy, and are left out.", name, about["unusable"])
         if not made[name].copies:

@@ -39,7 +39,7 @@ def draw_sites(manifest: dict[str, Any], region: shapely.Geometry) -> bytes:
     largest = sorted(manifest["strata"], key=lambda each: -each["sites"])[:_STRATA_SHOWN][::-1]
     names = [", ".join(filter(None, (each["zone"][:30], each["cover"]))) or "not stratified" for each in largest]
     strata.barh(range(len(names)), [each["sites"] for each in largest], tick_label=names)
-    strata.set(xlabel="sites", title=f"The largest {len(names)} of {len(manifest['strata'])} strata")
+    strata.set(xlabel="sites", title="Strata" if len(names) == len(manifest["strata"]) else "The largest strata")
     for source, shares in manifest["gaps"].items():
         gaps.plot(np.arange(len(shares)) + 1, 100 * np.array(shares), marker=".", label=source)
     gaps.set(xlabel=f"month, from {manifest['start']}", ylabel="% missing", title="Gaps")
@@ -61,6 +61,7 @@ def draw_reconstructions(
     ):
         own, masked = truth[pixel, :, row], hidden[pixel, :, row]
         axes.plot(steps, own, color="0.6")
+        axes.locator_params("x", integer=True)
         axes.plot(steps[~masked], own[~masked], "o", color="0.2", markersize=4)
         axes.plot(steps[masked], predicted[pixel, masked, row], "x", color="tab:red")
         axes.set(ylabel="" if pixel else channels[row], xlabel="month" if row == len(channels) - 1 else "")

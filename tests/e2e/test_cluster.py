@@ -89,9 +89,11 @@ def test_twenty_kills_of_actors_nodes_and_drivers_change_nothing(farm, ray_clust
                                 for each in workers_of(node, title)
                             ]
                         )
-                        with suppress(psutil.NoSuchProcess):
-                            victim = "actor" if "_Host" in (chosen := rng.choice(busy)).cmdline()[0] else "task"
+                        try:
+                            victim = "actor" if "_Host" in " ".join((chosen := rng.choice(busy)).cmdline()) else "task"
                             chosen.kill()
+                        except psutil.NoSuchProcess:
+                            continue
                     killed[victim] += 1
                     del plan[0]
                 if driver.wait(300) == 0:

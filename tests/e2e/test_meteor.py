@@ -153,6 +153,12 @@ def test_bad_input_is_named(forest, weights, tmp_path, change, message):
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 
 
+def test_a_network_that_has_not_learnt_its_examples_makes_no_map(forest, weights, tmp_path):
+    spec = maps_of(forest, weights)["lake"] | {"steps": 1, "step_size": 1e-6}
+    with pytest.raises(pipeline.JobError, match="of its own examples"):
+        pipeline.run(job_of(forest, tmp_path, period={"start": "2020-05", "months": 1}, maps={"lake": spec}))
+
+
 def folder_job(folder, **settings):
     job = {"region": {"bbox": [0, 0, 1, 1]}, "period": {"start": "2020-01"}, "output": "out"}
     return write_job(folder, job | {"metatrain": TINY | {"width": 2, "iterations": 2} | settings})

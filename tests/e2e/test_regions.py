@@ -1,9 +1,12 @@
 """Each place is mapped exactly once, wherever it is."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pyproj
 import pytest
+import rasterio
 import shapely
 import xarray as xr
 from scipy.spatial import KDTree
@@ -81,10 +84,28 @@ def test_no_gap_double_strip_or_seam(farm, tmp_path, lon, lat, grid, zones):
         0, 2, (4000, 2)
     )
     assert nearest.query(probes)[0].max() < 12
-    area = pyproj.Geod(ellps="WGS84").polygon_area_perimeter(
-        lon + 0.002 * np.array([-1, 1, 1, -1]), lat + 0.002 * np.array([-1, -1, 1, 1])
-    )[0]
-    assert abs(len(centres) - area / 100) < 0.7 * (area / 100) ** 0.5  # Less than one row of pixels.
+    expected = 0
+    for code in (
+        [3035] if grid else [base + (int(lon + side + 180) // 6) % 60 for base in (32601, 32701) for side in (-1, 1)]
+    ):
+        project = pyproj.Transformer.from_crs(4326, code, always_xy=True).transform
+        axes = (at // 10 * 10 + 5 + 10 * np.arange(-40, 40) for at in project(lon, lat))
+        every_lon, every_lat = project(*np.meshgrid(*axes), direction="INVERSE")
+        own = bool(grid) | (np.where(every_lat < 0, 32701, 32601) + (every_lon + 180) // 6 % 60 == code)
+        expected += (own & (abs(wrapped(every_lon - lon)) <= 0.002) & (abs(every_lat - lat) <= 0.002)).sum()
+    assert len(centres) == expected
+
+    hectares = json.loads((tmp_path / "out/areas/2020-06_2020-06.json").read_text())["layers"]["height"]["hectares"]
+    assert hectares == pytest.approx(expected / 100, rel=0.003)
+    merged = 0
+    for path in pipeline.export(tmp_path / "job.yaml", layers=["height"], crs="EPSG:4326").files:
+        with rasterio.open(path) as file:
+            found = file.read(1).ravel()
+            lons, lats = map(np.array, file.xy(*np.indices(file.shape).reshape(2, -1)))
+        inner = (abs(wrapped(lons - lon)) < 0.0018) & (abs(lats - lat) < 0.0018)
+        assert (abs(found - height(lons, lats))[inner] < 5).all()
+        merged += inner.sum()
+    assert merged == pytest.approx((0.0036 * 12_000) ** 2, rel=0.05)
 
 
 def test_islands_and_holes(farm, tmp_path):
