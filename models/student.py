@@ -21,6 +21,8 @@ Goal = Literal["classification", "multilabel", "regression", "embedding"]
 CONFIDENCE = 0.95
 _WIDTH, _BATCH, _EPOCHS, _MOST_STEPS = 256, 512, 30, 5000
 _USUAL = 0.998
+# Pixels come in a random order, so the first are a fair sample to take statistics of.
+_SCALED = 20_000
 
 
 def student_inputs(series: Series, features: Features) -> Features:
@@ -69,8 +71,8 @@ class Student:
 
     @classmethod
     def distil(cls, goal: Goal, tolerance: float, inputs: Features, exact: Features, precision: Precision) -> "Student":
-        scaler, numeric = Scaler.of(inputs), goal in ("regression", "embedding")
-        scaled = torch.tensor(np.ascontiguousarray(scaler(inputs)))
+        scaler, numeric = Scaler.of(inputs[:_SCALED]), goal in ("regression", "embedding")
+        scaled = torch.from_numpy(np.ascontiguousarray(scaler(inputs)))
         centre, scale = (exact.mean(0), exact.std(0).mean() + 1e-9) if numeric else (np.zeros_like(exact[0]), 1)
         targets, steps = (
             torch.tensor((exact - centre) / scale),
@@ -89,7 +91,7 @@ class Student:
                 rates.step()
         variances, axes = torch.linalg.eigh((scaled.T @ scaled).double() / len(scaled))
         whitening = (axes / (variances + 0.05).sqrt()).float()
-        whitening /= (scaled[:100_000] @ whitening).norm(dim=1).quantile(_USUAL)
+        whitening /= (scaled[:_SCALED] @ whitening).norm(dim=1).quantile(_USUAL)
         scaling = {
             "output_centre": centre,
             "output_scale": np.array([scale], np.float32),

@@ -30,9 +30,17 @@ def network_input(chips: Tensor, bands: Sequence[str]) -> Tensor:
     return (torch.where(chips.isfinite(), chips, means) * scale).contiguous(memory_format=torch.channels_last)
 
 
-def _norm(width: int) -> nn.Module:
-    """Instance normalisation. As a group for each channel it keeps the memory layout that convolutions like."""
-    return nn.GroupNorm(width, width)
+class _Norm(nn.InstanceNorm2d):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, affine=True)
+
+    def forward(self, chips: Tensor) -> Tensor:
+        if chips.is_cuda or chips.is_contiguous():
+            return super().forward(chips)
+        # The same, as a batch of one chip at a time: only that has a fast CPU kernel for channels last.
+        return torch.cat(
+            [functional.batch_norm(chip, None, None, self.weight, self.bias, True) for chip in chips.split(1)]
+        )
 
 
 class _Block(nn.Module):
@@ -41,8 +49,8 @@ class _Block(nn.Module):
         self.conv1, self.conv2, self.conv3 = (
             nn.Conv2d(each, width, 3, padding=1, bias=False) for each in (inputs, width, width)
         )
-        self.bn1, self.bn2, self.bn3 = (_norm(width) for _ in range(3))
-        self.downsample = nn.Sequential(nn.Conv2d(inputs, width, 1, bias=False), _norm(width))
+        self.bn1, self.bn2, self.bn3 = (_Norm(width) for _ in range(3))
+        self.downsample = nn.Sequential(nn.Conv2d(inputs, width, 1, bias=False), _Norm(width))
 
     def forward(self, chips: Tensor) -> Tensor:
         hidden = functional.leaky_relu(self.bn1(self.conv1(chips)))

@@ -79,6 +79,7 @@ def _sheets(name: str, epsg: int, size: float, region: shapely.Geometry, zone: Z
                 continue
             # Another grid's pixels reach up to a pixel beyond the region's edge.
             edges = np.array(part.bounds) / size + np.array([-1, -1, 1, 1]) * (zone is None)
+            edges = edges.clip(-180 / size, 180 / size) if size == _DEGREES else edges
             low, high = np.array([column, row] * 2) * SHEET_PIXELS, np.array([column + 1, row + 1] * 2) * SHEET_PIXELS
             box = Box(*np.rint(edges).clip(low, high).astype(int).tolist())
             if min(box.shape) > 0:

@@ -51,7 +51,7 @@ def make_students(
 ) -> dict[str, Student]:
     """The audited student of each product that gains by one. Any other is mapped exactly."""
     settings, pixels = plan.job.inference, plan.grid.pixels * built.masks.share
-    taught = settings.sample or int(np.clip(pixels / 50, 20_000, 200_000))
+    taught = settings.sample or int(np.clip(pixels / 50, 20_000, 100_000))
     checked = int(max(min(taught / 2, 12_000), 30 / (1 - settings.agreement)))
     if pixels < _LEAST_GAIN * (taught + 2 * checked):
         log.info("map: %.0f pixels are too few to gain from fast mode, so they are mapped exactly", pixels)
