@@ -56,6 +56,8 @@ def load_job(path: str | Path) -> Job:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "a tab is used; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        if "\u00a0".encode() in path.read_bytes():
+            problem = f"{problem}; the file has no-break spaces, as copied text often does, so retype its spaces"
         raise JobError(f"{path}{line}: {problem}. Mend the YAML there.") from None
     except yaml.YAMLError:
         raise JobError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -98,7 +98,7 @@ def describe(plan: Mapping[str, Any]) -> str:
         return f"{figures['sites']:,} sites: about {sizes}, and {cost} before training"
     scenes = ", ".join(f"{count:,} of {kind}" for kind, count in figures["scenes"].items())
     lines = [
-        f"{figures['square_km']:,g} km2 in {plan['tiles']:,} tiles; "
+        f"{figures['square_km']:,.1f} km2 in {plan['tiles']:,} tiles; "
         f"scenes{'' if figures['searched'] else ', at a guess'}: {scenes}",
         f"Estimates, at {figures['price_per_core_hour']:g} a core-hour:",
         "    cube.keep       read    stored  core-hours    compute  storage/month  next month",
