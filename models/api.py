@@ -15,7 +15,7 @@ from prestomap.models.heads.features import Features, series_features
 from prestomap.models.heads.finetune import finetune
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.selection import FeatureSet, Kind, Training, fit_head
-from prestomap.models.modules import Precision
+from prestomap.models.modules import Precision, usable
 from prestomap.models.presto.embed import Embedder
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import Images, Series
@@ -32,7 +32,7 @@ class Presto:
     ) -> None:
         if not isinstance(weights, Weights):
             weights = Weights.published() if weights == "presto" else Weights.load(Path(weights))
-        self.weights, self.precision, self.device = weights, precision, device
+        self.weights, self.precision, self.device = weights, precision, usable(device)
         self._embed = Embedder(weights, precision, device)
 
     def embed(self, samples: Samples) -> Features:
@@ -69,7 +69,13 @@ class Presto:
             fitted = finetune(self.weights, pixels, training, seed, assess, self.precision, self.device)
         else:
             fitted = fit_head(training, head, features, seed, assess)
-        ties = {"encoder": self.weights.fingerprint(), "calendar": _calendar(samples)}
+        given = np.asarray(labels).dtype
+        ties = {
+            "encoder": self.weights.fingerprint(),
+            "calendar": _calendar(samples),
+            "channels": np.flatnonzero(_seen(samples).any(0)).tolist(),
+            "label_type": given.name if given.kind in "iuf" and task == "classification" else "str",
+        }
         return Predictor(self, replace(fitted, about=fitted.about | ties))
 
 
@@ -81,21 +87,29 @@ class Predictor:
     head: Head
 
     def outputs(self, samples: Samples) -> Features:
-        """(sample, class) probabilities in the order of `head.classes`, or (sample, 1) values."""
+        """(sample, class) probabilities in the order of `head.classes`, or (sample, 1) values.
+
+        They are NaN for a sample that has none of the bands that the head was fitted on.
+        """
         if (fitted := self.head.about["calendar"]) and _calendar(samples) != fitted:
             months = [month + 1 for month in fitted]
             raise ModelError(f"This head was fitted on series of the months {months}. Give it those, or fit another.")
         presto = (
             Presto(self.head.encoder, self.presto.precision, self.presto.device) if self.head.encoder else self.presto
         )
-        return self.head.predict(presto.embed(samples), _beside(samples))
+        outputs = self.head.predict(presto.embed(samples), _beside(samples))
+        if channels := self.head.about["channels"]:
+            outputs[~_seen(samples)[:, channels].any(1)] = np.nan
+        return outputs
 
     def predict(self, samples: Samples) -> NDArray[Any]:
-        """Class names, values, or for `multilabel` (sample, class) booleans."""
+        """Class names, values, or for `multilabel` (sample, class) booleans. Those without outputs are masked."""
         outputs = self.outputs(samples)
+        found: NDArray[Any] = outputs > 0.5 if self.head.task == "multilabel" else outputs[:, 0]
         if self.head.task == "classification":
-            return np.asarray(np.array(self.head.classes)[outputs.argmax(1)])
-        return outputs > 0.5 if self.head.task == "multilabel" else outputs[:, 0]
+            found = np.array(self.head.classes).astype(self.head.about["label_type"])[outputs.argmax(1)]
+        unknown = np.isnan(outputs if found.ndim == 2 else outputs[:, 0])
+        return np.ma.masked_array(found, unknown) if unknown.any() else found
 
     def save(self, path: str | Path) -> None:
         Path(path).write_bytes(self.head.to_bytes())
@@ -124,6 +138,8 @@ def encode_targets(
         return (), labels[:, None].astype(np.float32)
     if task == "multilabel":
         return tuple(classes or map(str, range(labels.shape[1]))), (labels > 0).astype(np.float32)
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        raise ModelError('labels holds fractions. To learn values, give task="regression".')
     names = tuple(classes or map(str, np.unique(labels)))
     targets = (labels.astype(str)[:, None] == np.array(names)).astype(np.float32)
     if len(names) < 2 or not targets.any(1).all():
@@ -133,6 +149,12 @@ def encode_targets(
 
 def _beside(samples: Samples) -> Features:
     return samples.pool(series_features(samples.series)) if isinstance(samples, Images) else series_features(samples)
+
+
+def _seen(samples: Samples) -> NDArray[np.bool_]:
+    """(sample, channel): whether it has any value."""
+    series = samples.series if isinstance(samples, Images) else samples
+    return np.asarray(np.isfinite(series.values).reshape(len(samples), -1, series.values.shape[2]).any(1))
 
 
 def _calendar(samples: Samples) -> list[int] | None:

@@ -29,6 +29,12 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def usable(device: str) -> str:
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise ModelError(f'device is {device}, and torch finds no GPU. Use "cpu", or install a CUDA build of torch.')
+    return device
+
+
 def mixed(precision: Precision, device: torch.device) -> torch.autocast:
     """Matrix products in the chosen precision, with weights and their updates in float32."""
     return torch.autocast(device.type, torch.bfloat16, enabled=choose_dtype(precision, device) == torch.bfloat16)

@@ -1,5 +1,6 @@
 """A job's finished maps, as the report, `assess` and `export` read them."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,8 @@ from prestomap.pipeline.stores.maps import MAPS, store_name
 from prestomap.pipeline.stores.output import Output
 from prestomap.pipeline.stores.reading import MapStore
 
+log = logging.getLogger(__name__)
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -36,6 +39,11 @@ class Finished:
         """The maps of the job's period; or if that moves with the date, the last that were finished."""
         output = Output(job.locate(job.output))
         store = MapStore.open(output.below(MAPS if job.period.last else store_name(output, str(job.period))))
+        if changed := [key for key, now in job.map_settings().items() if store.attributes["settings"].get(key) != now]:
+            log.warning(
+                "%s changed after the maps were made. These are the old maps: run the job to renew them.",
+                ", ".join(changed),
+            )
         extent = next(iter(store.zones.values())).frame.extent
         grid = Grid(read_region(job), extent.size, extent.zone.epsg if extent.zone.sole else None)
         return cls(job, output, grid, store)
@@ -46,8 +54,10 @@ class Finished:
 
     def choose(self, name: str | None) -> str:
         maps = self.store.attributes["maps"]
+        if not maps:
+            raise JobError("The job made only embeddings, and no map. Add one under `maps`, and run it.")
         if name not in maps and (name or len(maps) != 1):
-            raise JobError(f"Choose with --map. The finished maps are: {', '.join(maps) or 'none'}.")
+            raise JobError(f"Choose with --map. The finished maps are: {', '.join(maps)}.")
         return str(name or maps[0])
 
     def model(self, name: str) -> tuple[str, tensor_file.Arrays, dict[str, Any]]:

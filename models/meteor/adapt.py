@@ -15,7 +15,7 @@ from prestomap.models.errors import ModelError
 from prestomap.models.meteor.network import SMALLEST_CHIP, Network, Parameters, network_input
 from prestomap.models.meteor.objective import stepped, turned
 from prestomap.models.meteor.weights import MeteorWeights
-from prestomap.models.modules import Precision, mixed
+from prestomap.models.modules import Precision, mixed, usable
 from prestomap.models.series import RADAR
 from prestomap.models.tensor_file import below, nest
 
@@ -32,7 +32,7 @@ class Meteor:
 
     def __init__(self, weights: MeteorWeights | str | Path, precision: Precision = "auto", device: str = "cpu") -> None:
         self.weights = weights if isinstance(weights, MeteorWeights) else MeteorWeights.load(weights)
-        self.precision, self.device = precision, device
+        self.precision, self.device = precision, usable(device)
         if self.weights.algorithm == "protonet":
             raise ModelError("These weights are a prototypical network's, which cannot adapt. Name METEOR's.")
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from prestomap.pipeline.assessment import census, estimators, points
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.job.fields import VectorFile
 from prestomap.pipeline.job.load import JobLike, as_job
@@ -22,6 +23,7 @@ from prestomap.pipeline.job.region import polygons_of
 from prestomap.pipeline.job.tables import csv_text
 from prestomap.pipeline.job.vectors import read_features
 from prestomap.pipeline.labels.pixels import PIXEL, scatter
+from prestomap.pipeline.labels.rasters import RASTER_SUFFIXES
 from prestomap.pipeline.labels.read import read_labels
 from prestomap.pipeline.labels.values import find_column, same_class
 from prestomap.pipeline.stores.layers import Layer
@@ -30,6 +32,7 @@ from prestomap.pipeline.stores.reading import class_names, values_at
 log = logging.getLogger(__name__)
 
 _FEWEST_POINTS = 10
+_DOUBT = "suggested_for_doubt"
 
 
 def assessment_file(period: str, name: str) -> str:
@@ -51,6 +54,8 @@ def assess(
     """With none of `reference`, `zones` and `suggest`, draw a sample of `size` points to be labelled."""
     if sum(each is not None for each in (reference, zones, suggest)) > 1 or (zone_column and not zones):
         raise JobError("Give at most one of --reference, --zones and --suggest. --zone-column goes with --zones.")
+    if out and (reference or Path(out).suffix.lower() != ".csv"):
+        raise JobError(f"--out is {out}. It names a .csv file of points or sums; for estimates, use --json.")
     maps = Finished.of(as_job(job))
     name = maps.choose(name)
     with closing(Cluster(maps.job.compute, Path(os.devnull))) as cluster:
@@ -120,7 +125,7 @@ class _Assessment:
 
     def suggested(self, count: int) -> dict[str, Any]:
         table = points.suggestions(self.maps, self.layer.name, self.taught, count, self.cluster)
-        written = self._to_label(table).assign(doubt=table["doubt"].astype(float).round(3))
+        written = self._to_label(table).assign(**{_DOUBT: table["doubt"].astype(float).round(3)})
         return {"suggestions": self._write(written, "suggestions"), "column": self.column, "points": len(table)}
 
     def by_zone(self, path: Path, column: str | None) -> dict[str, Any]:
@@ -150,8 +155,8 @@ class _Assessment:
             if unknown := classes[len(names) :]:
                 if not set(truth) & set(names.values()):
                     raise JobError(
-                        f"{path} has {', '.join(unknown[:5])}, and none of the map's classes: "
-                        f"{', '.join(names.values())}."
+                        f"{path} has classes such as {unknown[0]}, and none of the map's: {', '.join(names.values())}. "
+                        "Use the map's names, or rename these with its `classes`."
                     )
                 log.warning(
                     "%s has classes that the map lacks, which count as errors: %s.", path.name, ", ".join(unknown)
@@ -177,7 +182,8 @@ class _Assessment:
             )
         result = {"reference": path.name, "points": len(table), "left_out": notes} | result
         saved = result | {"content": self.maps.store.attributes["content"]}
-        self.maps.output.write_json(assessment_file(self.maps.period, self.layer.name), saved)
+        for name in (self.layer.name, f"{self.layer.name}/{fingerprint(saved)}"):  # The latest, and every one.
+            self.maps.output.write_json(assessment_file(self.maps.period, name), saved)
         return result
 
     def _reference(self, path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -185,6 +191,12 @@ class _Assessment:
         task = "classification" if class_names(self.layer) else "regression"
         renames = self.spec.classes if self.spec else {}
         spec = Map.model_validate({"task": task, "labels": str(path), "column": self.column, "classes": renames})
+        if path.suffix.lower() not in RASTER_SUFFIXES and _DOUBT in read_features(path, spec):
+            raise JobError(
+                f"{path} has a column `{_DOUBT}`, so its points were suggested for being hard, and are no random "
+                f"sample. "
+                "Add them to the map's labels, and draw a sample with `prestomap assess`."
+            )
         labels = read_labels(path, spec, self.maps.grid, learnable=False)
         table = labels.pixels
         seen = pd.MultiIndex.from_frame(table[PIXEL]).isin(list(map(tuple, self.taught.tolist())))

@@ -117,7 +117,7 @@ for _name, _help in {
     "metatrain": "Meta-train METEOR on the cube's land cover, or on a folder of chips.",
     "fit": "Fit each map's head to its labels.",
     "map": "Make the maps, from the scenes that the last search found.",
-    "report": "Write the maps' report, as one HTML file.",
+    "report": "Bring the maps up to date, and write their report as one HTML file.",
 }.items():
     app.command(_name, help=_help)(_stage(_name))
 

@@ -30,9 +30,10 @@ COLLECTION = "collection.json"
 _TASKS = {"regression": "regression", "segmentation": "semantic-segmentation", "change": "semantic-segmentation"}
 
 
-def write_collection(maps: Finished, sheets: Sequence[Sheet], layers: Sequence[Layer], folder: Output) -> None:
-    items = [_map_item(maps, sheet, layers) for sheet in sheets]
-    shown = [name for name in maps.store.attributes["maps"] if any(each.name.startswith(name) for each in layers)]
+def write_collection(maps: Finished, sheets: Mapping[Sheet, Sequence[Layer]], folder: Output) -> None:
+    items = [_map_item(maps, sheet, layers) for sheet, layers in sheets.items()]
+    names = {layer.name for layers in sheets.values() for layer in layers}
+    shown = [name for name in maps.store.attributes["maps"] if any(each.startswith(name) for each in names)]
     models = [_head_item(maps, name, folder) for name in shown]
     models += [_encoder_item(maps, folder)] if "encoder" in maps.store.attributes["model"] else []
     collection = pystac.Collection(

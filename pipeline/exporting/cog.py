@@ -60,7 +60,7 @@ def sheets_of(grid: Grid, crs: str | None) -> list[Sheet]:
     if not target or not (epsg := target.to_epsg()) or not (target.is_geographic or target.is_projected):
         raise JobError(f"--crs is {crs}, which is no known CRS. Give a code such as EPSG:4326.")
     size = _DEGREES if target.is_geographic else METRES / target.axis_info[0].unit_conversion_factor
-    return list(_sheets(f"epsg{epsg}", epsg, size, grid.region))
+    return list(_sheets(f"merged{epsg}", epsg, size, grid.region))
 
 
 def _sheets(name: str, epsg: int, size: float, region: shapely.Geometry, zone: Zone | None = None) -> Iterator[Sheet]:
@@ -88,8 +88,8 @@ def _sheets(name: str, epsg: int, size: float, region: shapely.Geometry, zone: Z
                 yield Sheet(f"{name}_x{column}y{row}", epsg, size, box, outline, zone)
 
 
-def file_name(sheet: Sheet, layer: Layer) -> str:
-    return f"{sheet.name}/{layer.name}.tif"
+def file_name(sheet: Sheet, layer: str) -> str:
+    return f"{sheet.name}/{layer}.tif"
 
 
 def write_cog(sheet: Sheet, layer: Layer, store: MapStore, folder: Output) -> None:
@@ -132,9 +132,9 @@ def write_cog(sheet: Sheet, layer: Layer, store: MapStore, folder: Output) -> No
         resampling = "nearest" if layer.name in (EMBEDDING, "embedding_scale") else "mode" if names else "average"
         options = {"compress": "deflate", "predictor": "no" if names else "yes", "bigtiff": "if_safer"}
         rasterio.shutil.copy(plain, optimised, driver="COG", resampling=resampling, **options)
-        folder.fs.put_file(str(optimised), folder.url(file_name(sheet, layer)))
+        folder.fs.put_file(str(optimised), folder.url(file_name(sheet, layer.name)))
     if names and not layer.leading:
-        folder.write(f"{file_name(sheet, layer)}.aux.xml", _attribute_table(names, colours))
+        folder.write(f"{file_name(sheet, layer.name)}.aux.xml", _attribute_table(names, colours))
 
 
 def _numbers(sheet: Sheet, box: Box, layer: Layer, store: MapStore) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """`export`: every layer of every sheet, then the collection."""
 
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -19,6 +20,8 @@ from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.pipeline.stores.reading import MapStore
 from prestomap.pipeline.stores.records import Record, Records
 
+log = logging.getLogger(__name__)
+
 _MARKER = "prestomap-export.json"
 
 
@@ -33,7 +36,7 @@ class Export:
 
 
 def export(job: JobLike, to: str | Path | None = None, layers: Sequence[str] = (), crs: str | None = None) -> Export:
-    """A file that an earlier export of the same maps finished is not written again."""
+    """It adds to an earlier export of the same maps, and writes no file of that again."""
     maps = Finished.of(as_job(job))
     store, held = maps.store, maps.store.attributes["layers"]
     if unknown := [name for name in layers if name not in held]:
@@ -41,30 +44,49 @@ def export(job: JobLike, to: str | Path | None = None, layers: Sequence[str] = (
     names = [*layers, *["embedding_scale"] * ("embedding" in layers)] or [
         name for name in held if not name.endswith("_unsmoothed")
     ]
-    chosen = [store.layer(name) for name in dict.fromkeys(names)]
-    sheets = [each for each in cog.sheets_of(maps.grid, crs) if each.zone is None or each.zone in store.zones]
-    folder = (
-        Output(str(to) if "://" in str(to) else str(Path(to).resolve()))
-        if to
-        else maps.output.below(f"export/{maps.period}")
+    asked = _sheets(maps, crs or "")
+    folder, exported = _claim(maps, to)
+    key = f"EPSG:{asked[0].epsg}" if crs else ""
+    exported[key] = list(dict.fromkeys([*exported.get(key, ()), *names]))
+    every = {
+        sheet: [store.layer(name) for name in own] for key, own in exported.items() for sheet in _sheets(maps, key)
+    }
+    folder.write_json(
+        _MARKER, {"format_version": FORMAT_VERSION, "content": store.attributes["content"], "layers": exported}
     )
-    if folder.children() and (folder.read_json(_MARKER) or {}).get("period") != maps.period:
-        raise JobError(f"{folder.root} already holds something else. Name a new or empty folder with --to.")
-    folder.write_json(_MARKER, {"format_version": FORMAT_VERSION, "period": maps.period})
     folder.remove(COLLECTION)
     records, present, work = Records(folder, "files"), set(folder.files("")), []
-    for sheet in sheets:
-        for layer in chosen:
-            record = records.expect(f"{sheet.name}/{layer.name}", fingerprint(store.attributes["content"], sheet.box))
-            work += [] if record.current and cog.file_name(sheet, layer) in present else [(sheet, layer, record)]
+    for sheet, own in every.items():
+        for layer in own:
+            record = records.expect(f"{sheet.name}/{layer.name}", fingerprint(sheet.box))
+            work += [] if record.current and cog.file_name(sheet, layer.name) in present else [(sheet, layer, record)]
     with closing(Cluster(maps.job.compute, Path(os.devnull))) as cluster:
         written = len(list(over("export", cluster, _write, work, len(work), store, folder)))
-    write_collection(maps, sheets, chosen, folder)
-    return Export(
-        folder.url(COLLECTION),
-        [folder.url(cog.file_name(sheet, layer)) for sheet in sheets for layer in chosen],
-        written,
-    )
+    write_collection(maps, every, folder)
+    files = [folder.url(cog.file_name(sheet, name)) for sheet in asked for name in dict.fromkeys(names)]
+    return Export(folder.url(COLLECTION), files, written)
+
+
+def _sheets(maps: Finished, crs: str) -> list[cog.Sheet]:
+    return [
+        each for each in cog.sheets_of(maps.grid, crs or None) if each.zone is None or each.zone in maps.store.zones
+    ]
+
+
+def _claim(maps: Finished, to: str | Path | None) -> tuple[Output, dict[str, list[str]]]:
+    """The folder, and by CRS the layers that it has. It never mixes two versions of the maps."""
+    own = f"export/{maps.period}"
+    folder = Output(str(to) if "://" in str(to) else str(Path(to).resolve())) if to else maps.output.below(own)
+    if (marker := folder.read_json(_MARKER) or {}).get("content") == maps.store.attributes["content"]:
+        return folder, marker["layers"]
+    if marker and not to:
+        maps.output.move_folder(own, aside := f"retired/export-{maps.period}-{marker['content'][:8]}")
+        log.info("The export of the earlier maps has moved to %s.", maps.output.url(aside))
+    if folder.children():
+        raise JobError(
+            f"{folder.root} already holds something else, or other maps. Name a new or empty folder with --to."
+        )
+    return folder, {}
 
 
 def _write(work: tuple[cog.Sheet, Layer, Record], store: MapStore, folder: Output) -> None:

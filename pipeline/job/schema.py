@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+from pooch import file_hash
 from pydantic import (
     Field,
     PrivateAttr,
@@ -11,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, VectorFile, lower, switched
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.period import Period
@@ -218,7 +220,9 @@ class Job(Section):
             if not re.fullmatch(r"[^\W_][\w-]{0,63}", name):
                 raise ValueError(f"`{name}` cannot name a map; use up to 64 letters, digits, `_` and `-`")
             if (own := {f"{name.lower()}{suffix}" for suffix in _LAYER_SUFFIXES}) & taken:
-                raise ValueError(f"`{name}` clashes with `{min(own & taken)}` in the map store; rename the map")
+                raise ValueError(
+                    f"`{name}` clashes with `{min(own & taken)}`, a layer of the store or of another map; rename it"
+                )
             taken |= own
         return maps
 
@@ -249,6 +253,19 @@ class Job(Section):
     @property
     def uses_presto(self) -> bool:
         return self.embeddings or len(self.maps) > len(self.meteor_maps)
+
+    def map_settings(self) -> dict[str, str]:
+        """Fingerprints that tell cheaply whether the job was edited. Paths are left out, as `submit` rewrites them."""
+        settings = {
+            "`sources`": fingerprint(list(self.sources.active())),
+            "`mask`": fingerprint(self.mask and (self.mask.name, self.mask.classes)),
+            "`inference`": fingerprint(self.inference.model_dump()),
+        }
+        for name, spec in self.maps.items():
+            labels = Path(self.locate(spec.labels or "."))
+            described = spec.model_dump(exclude={"labels", "fitted", "weights"})
+            settings[f"`maps.{name}`"] = fingerprint(described, labels.is_file() and file_hash(labels))
+        return settings
 
     def at(self, base: Path) -> "Job":
         """The same job, with relative paths starting at another folder."""

@@ -29,7 +29,7 @@ def label_values(features: gpd.GeoDataFrame, spec: Map, path: Path, notes: dict[
     """
     column = features[find_column(features, spec.column, path)]
     typed = column.astype(object).map(lambda value: "" if pd.isna(value) is True else str(value))
-    typed = typed.str.split("[;,|]", regex=True).explode() if spec.task == "multilabel" else typed
+    typed = typed.str.split(r"\s*[;,|]\s*", regex=True).explode() if spec.task == "multilabel" else typed
     text = typed.map(_as_text).astype(str)
     keys = text.map(_key)
     renames = {_key(old): new for old, new in spec.classes.items()}
@@ -40,7 +40,9 @@ def label_values(features: gpd.GeoDataFrame, spec: Map, path: Path, notes: dict[
     notes["without a value"] = int(blank.groupby(level=0).all().sum())
     notes["ignored by `classes`"] = int((~kept.groupby(level=0).any()).sum()) - notes["without a value"]
     if not kept.any():
-        raise JobError(f"{path}: every `{column.name}` is empty or ignored. Name another `column`, or mend `classes`.")
+        raise JobError(
+            f"{path}: every `{column.name}` is empty or ignored. Fill it in, name another `column`, or mend `classes`."
+        )
     if spec.task == "regression":
         return tables.parse_numbers(text[kept], path, features.attrs.get("decimal", "."))
     names = _one_spelling(text.mask(keys.isin(renames), keys.map(renames).astype(str))[kept].astype(str), path)

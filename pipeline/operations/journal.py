@@ -68,7 +68,7 @@ def journal(
             if isinstance(error, Exception)
             else "interrupted"
         )
-        ending = {"state": word, "error": redact(error)}
+        ending = {"state": word, "error": redact(error) if isinstance(error, Exception) else ""}
         raise
     finally:
         progress.watcher.reset(token)

@@ -34,7 +34,11 @@ class Fitted:
     refitted: bool
 
     def summary(self) -> dict[str, Any]:
-        about = {key: value for key, value in self.head.about.items() if key not in ("ndvi", "calendar", "encoder")}
+        about = {
+            key: value
+            for key, value in self.head.about.items()
+            if key not in ("ndvi", "calendar", "encoder", "channels", "label_type")
+        }
         return {"refitted": self.refitted, "classes": self.head.classes, **about}
 
 
@@ -119,6 +123,7 @@ def _wanted(plan: Plan, built: Built) -> Iterator[tuple[Wanted, list[str]]]:
 
 def _fit(plan: Plan, built: Built, cluster: Cluster, stale: dict[str, Fitting]) -> Iterator[tuple[str, bytes]]:
     gpu = any(each.spec.head == "finetune" for each in stale.values()) and cluster.gpu
+    log.info("fit: learning %s", ", ".join(stale))
     with tally("fit", len(labelled_tiles(plan)), "labelled tiles") as done:
         work = (work for work, _ in _wanted(plan, built))
         results = cluster.gather(

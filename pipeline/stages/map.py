@@ -46,6 +46,7 @@ def make_maps(
     made[products.COVERAGE] = products.coverage_product()
     later = {name: products.smoothed_product(made[name], heads[name], metres) for name, metres in smoothed.items()}
 
+    settings = job.map_settings()
     store, every = Maps(plan.output, str(job.period)), [*made.values(), *later.values()]
     zones = {zone: store.arrays(store.prepare(extent, every)) for zone, extent in plan.grid.extents.items()}
     for zone in zones if job.embeddings and model else ():
@@ -84,9 +85,14 @@ def make_maps(
         "maps": list(job.maps),
         "layers": [layer.name for layer in layers],
         "model": inputs,
+        "settings": settings,
+        "pixels": digests.whole(),
         "heads": {name: each.about["fingerprint"] for name, each in (heads | adapted).items()},
         "fast": audits,
     }
+    if store.root.attrs.get("pixels") != about["pixels"]:
+        for arrays in zones.values():
+            store.retire(arrays.frame, [each.name for each in every])
     store.finished(content=fingerprint(digests.whole(), [each.recipe for each in every]), **about)
 
 

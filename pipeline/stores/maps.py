@@ -1,8 +1,10 @@
 """`maps.zarr`: the maps of the job's present period. Those of other periods lie beside it."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Extent, Zone
 from prestomap.pipeline.stores import georeference
 from prestomap.pipeline.stores.layers import Layer
@@ -10,6 +12,8 @@ from prestomap.pipeline.stores.output import Output
 from prestomap.pipeline.stores.products import Product
 from prestomap.pipeline.stores.records import forget
 from prestomap.pipeline.stores.store import LEVEL, Frame, Store
+
+log = logging.getLogger(__name__)
 
 MAPS = "maps.zarr"
 _RECIPES = "prestomap:recipes"
@@ -68,6 +72,25 @@ class Maps(Store):
             self._create_overviews(frame, [layer for each in products for layer in each.layers if layer.overview])
             self.root.require_group(zone.name).update_attributes({_OVERVIEWS: identity})
         return frame
+
+    def retire(self, frame: Frame, wanted: Collection[str]) -> None:
+        """Move out the maps that the job no longer has, once the pixels that they were made from have changed."""
+        zone = frame.extent.zone
+        recipes: Any = self.group(zone).attrs.get(_RECIPES, {})
+        for name in [name for name in recipes if name.partition("~")[0] not in wanted]:
+            made = fingerprint(self.root.attrs.get("pixels"))[:8]
+            aside = Store(self.output, f"retired/{self.period}-{made}.zarr", "maps")
+            aside.lay_out(frame)
+            forget(self.output, f"maps/{self.period}/{name}/{zone.name}")
+            for array in recipes[name]["arrays"]:
+                if self.output.exists(f"{self.name}/{zone.name}/{LEVEL}/{array}"):
+                    self.output.move_folder(
+                        *(f"{store}/{zone.name}/{LEVEL}/{array}" for store in (self.name, aside.name))
+                    )
+            aside.describe(period=self.period)
+            log.warning("%s is no longer in the job and is out of date, so it has moved to %s.", name, aside.url)
+            recipes = {key: each for key, each in recipes.items() if key != name}
+            self.group(zone).update_attributes({_RECIPES: recipes})
 
     def describe_embedding(self, zone: Zone, width: int, model: str, sources: list[str]) -> None:
         """By the geo-embeddings convention."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 from pathlib import Path
 
 import geopandas as gpd
@@ -147,7 +148,8 @@ def test_sums_by_polygon_count_each_pixel_in_each_and_keep_text_as_text(estate, 
 
 
 def test_suggestions_are_doubtful_diverse_and_spread_out(estate, job, maps):
-    table = pd.read_csv(pipeline.assess(job, "cover", suggest=20)["suggestions"])
+    table = pd.read_csv(path := pipeline.assess(job, "cover", suggest=20)["suggestions"])
+    assert "no random sample" in cli("assess", job, "--map", "cover", "--reference", path).stderr
     confidence, where = maps.cover_probability.max("cover_class").values, cells(estate, table)
     assert confidence[where].mean() < confidence.mean() - 0.15
     assert pdist(np.transpose(where)).min() > 5
@@ -204,6 +206,7 @@ def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, 
     assert items["encoder"].ext.mlm.output[0].result.shape == [-1, 128]
     assert all(Path(item.assets["model"].get_absolute_href()).exists() for item in items.values() if item is not sheet)
     assert pipeline.export(job, layers=["cover"]).written == 0
+    assert pystac.Collection.from_file(result.collection).get_item(sheet.id).assets.keys() == sheet.assets.keys()
 
 
 def test_an_exported_head_holds_no_labels_place(job):
@@ -225,3 +228,18 @@ def test_an_export_into_another_crs_is_gdals_own_warp(job, maps, tmp_path, monke
         seen += np.isfinite(found).sum()
     assert len(files) > 1
     assert seen == pytest.approx(9900 * 100 / (9.267 * 6.122), rel=0.01)  # A pixel's sides in metres, at 48.8 N.
+
+
+def test_after_an_edit_nothing_old_passes_for_new_and_nothing_is_lost(estate, job, maps, tmp_path):
+    shutil.copytree(job.parent / "out", out := tmp_path / "out")
+    settings = {"maps": {"cover": estate.map(classes={"barley": "potato"})}, "sources": estate.sources("s2")}
+    result = cli("export", edited := estate.job(tmp_path, **settings), "--layers", "cover,cover_probability")
+    assert "`maps.cover` changed after the maps were made" in result.stderr
+    pipeline.map(edited)
+    assert not {"biomass", "smooth", "embedding"} & set(read(out / "maps.zarr"))
+    retired = estate.read(next(out.glob("retired/*.zarr")))
+    xr.testing.assert_equal(
+        retired[["biomass", "smooth_probability", "embedding"]], maps[["biomass", "smooth_probability", "embedding"]]
+    )
+    assert "changed after" not in cli("export", edited, "--layers", "cover").stderr
+    assert [path.relative_to(out).parts[0] for path in out.rglob("cover_probability.tif")] == ["retired"]

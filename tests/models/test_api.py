@@ -92,3 +92,13 @@ def test_a_head_refuses_other_months_and_another_encoder(small, tmp_path):
     predictor.save(tmp_path / "head")
     with pytest.raises(ModelError, match="another encoder"):
         Predictor.load(tmp_path / "head", Presto(Weights.untrained(1, small.weights.config)))
+
+
+def test_labels_keep_their_type_and_a_sample_without_the_fitted_bands_gets_no_prediction():
+    infrared = np.random.default_rng(0).uniform(0, 0.5, (40, 2))
+    presto, series = Presto(Weights.untrained()), series_from_arrays({"B08": infrared}, [4, 5], (50, 4))
+    predictor = presto.fit(series, (infrared[:, 0] > 0.25) * 7, head="linear")
+    other = series_from_arrays({"B08": [[0.45, 0.2], [np.nan, np.nan]], "VV": np.full((2, 2), -9)}, [4, 5], (50, 4))
+    assert predictor.predict(other).tolist() == [7, None]
+    with pytest.raises(ModelError, match="regression"):
+        presto.fit(series, infrared[:, 0])

@@ -57,6 +57,7 @@ def test_class_names_that_yaml_would_turn_into_booleans_stay_text(tmp_path):
         (REGION + PERIOD, "`output` is missing"),
         (CLEAN + PERIOD, "line 4: `period` is given twice"),
         (CLEAN + "grid:\n\ttile: 64", "indent with spaces"),
+        (CLEAN.replace("region: ", "region:\u00a0"), "no-break spaces"),
         (CLEAN + "sources: {s1: earth-search}", "choose one of planetary-computer"),
         (CLEAN + "maps: {x: {task: regression, labels: a, column: b}}", "clashes with `x`"),
         (CLEAN + "maps: {../m: {task: regression, labels: a, column: b}}", "cannot name a map"),
