@@ -59,8 +59,9 @@ class Mapper:
         precision: Precision,
         hardware: Hardware,
     ) -> None:
-        torch.set_num_threads(hardware.threads)
-        threadpool_limits(hardware.threads)
+        # A chip's norm is summed thread by thread, and its rounding is not to depend on how many tiles there are.
+        torch.set_num_threads(threads := 1 if chip_maps else hardware.threads)
+        threadpool_limits(threads)
         self.device = "cuda" if hardware.gpu and torch.cuda.is_available() else "cpu"
         self.reader, self.store, self.students = reader, store, students
         self.chip_maps = {each.name: each.on(precision, self.device) for each in chip_maps}

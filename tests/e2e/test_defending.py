@@ -230,6 +230,7 @@ def test_an_export_into_another_crs_is_gdals_own_warp(job, maps, tmp_path, monke
     assert seen == pytest.approx(9900 * 100 / (9.267 * 6.122), rel=0.01)  # A pixel's sides in metres, at 48.8 N.
 
 
+@pytest.mark.slow
 def test_after_an_edit_nothing_old_passes_for_new_and_nothing_is_lost(estate, job, maps, tmp_path):
     shutil.copytree(job.parent / "out", out := tmp_path / "out")
     settings = {"maps": {"cover": estate.map(classes={"barley": "potato"})}, "sources": estate.sources("s2")}

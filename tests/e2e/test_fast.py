@@ -73,6 +73,7 @@ def test_a_student_that_misses_every_audit_is_never_used(estate, both, monkeypat
     assert "cover_model" not in maps
 
 
+@pytest.mark.slow
 def test_a_job_too_small_to_gain_runs_exactly(farm, tmp_path):
     result = pipeline.map(farm.job(tmp_path, sources=farm.sources("s1"), inference={"mode": "fast"}))
     assert "fast" not in result.stages["map"]

@@ -36,6 +36,7 @@ def clean(farm, tmp_path_factory, ray_cluster):
     return job.parent / "out"
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken_over(farm, clean, tmp_path):
     def records():
         return len(list(tmp_path.glob("out/records/cube/s?/**/*.json")))
@@ -60,6 +61,7 @@ def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken
     assert cli("status", job).exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_leaves_the_stores_readable(farm, clean, tmp_path, monkeypatch):
     write = ingest.write_sheet
 

@@ -128,6 +128,7 @@ def test_meteor_maps_are_exported_with_their_networks(mapped):
         assert json.load(file)["properties"]["mlm:tasks"] == ["semantic-segmentation"]
 
 
+@pytest.mark.slow
 def test_where_nothing_changes_the_map_shows_nothing(forest, weights, tmp_path):
     quiet = CHANGE | {"before": {"start": "2020-04", "months": 1}, "after": {"start": "2020-05", "months": 1}}
     maps = {"loss": quiet | {"weights": weights}}
@@ -183,6 +184,7 @@ def test_two_workers_train_as_one_on_a_folder_by_class(tmp_path, algorithm):
     assert abs(one.arrays[key] - two.arrays[key]).mean() < 0.02 * abs(one.arrays[key] - start.arrays[key]).mean()
 
 
+@pytest.mark.slow
 def test_sen12ms_scenes_are_regions_and_its_classes_are_merged(tmp_path):
     cover = np.zeros((4, 32, 32))
     cover[0] = np.kron([[1, 5], [12, 14]], np.ones((16, 16)))

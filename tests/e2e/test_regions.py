@@ -34,7 +34,12 @@ def mapped_pixels(output, name):
 
 @pytest.mark.parametrize(
     ("lon", "lat", "grid", "zones"),
-    [(6, 48, {}, 2), (36, 0, {}, 4), (180, -16.5, {}, 2), (6, 48, {"crs": "EPSG:3035"}, 1)],
+    [
+        pytest.param(6, 48, {}, 2, marks=pytest.mark.slow),
+        (36, 0, {}, 4),
+        (180, -16.5, {}, 2),
+        pytest.param(6, 48, {"crs": "EPSG:3035"}, 1, marks=pytest.mark.slow),
+    ],
     ids=["zone edge", "zone edge on the equator", "antimeridian", "one CRS"],
 )
 def test_no_gap_double_strip_or_seam(farm, tmp_path, lon, lat, grid, zones):
@@ -108,6 +113,7 @@ def test_no_gap_double_strip_or_seam(farm, tmp_path, lon, lat, grid, zones):
     assert merged == pytest.approx((0.0036 * 12_000) ** 2, rel=0.05)
 
 
+@pytest.mark.slow
 def test_islands_and_holes(farm, tmp_path):
     west, south, east, north = catalog.footprint(farm.land).bounds
     unit = (
@@ -135,7 +141,9 @@ def unmasked(farm, tmp_path_factory):
     return job.parent / "out"
 
 
-@pytest.mark.parametrize("origin", ["raster", "landcover", "map"])
+@pytest.mark.parametrize(
+    "origin", ["raster", *(pytest.param(each, marks=pytest.mark.slow) for each in ("landcover", "map"))]
+)
 def test_a_mask_limits_the_map_and_changes_nothing_in_it(farm, unmasked, tmp_path, origin):
     whole, kept = farm.read(unmasked / "maps.zarr").cover, np.isin(farm.land.cover, [NAMES.index("maize")])
     asset = scenes.write_raster(tmp_path / "mask.tif", kept.astype("uint8") * 7, left=499_910, top=5_404_130)

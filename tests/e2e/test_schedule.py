@@ -31,7 +31,7 @@ def monthly(own, start, **changes):
     )
 
 
-@pytest.mark.parametrize("keep", ["all", "period"])
+@pytest.mark.parametrize("keep", [pytest.param("all", marks=pytest.mark.slow), "period"])
 def test_next_month_reads_only_itself_refits_and_keeps_the_last_map(own, keep):
     cube, out = {"cube": {"keep": keep}}, own.folder / "out"
     pipeline.run(monthly(own, "2023-05", **cube))
@@ -51,6 +51,7 @@ def test_next_month_reads_only_itself_refits_and_keeps_the_last_map(own, keep):
     assert stages["cube"]["made"] == stages["map"]["made"] == 0
 
 
+@pytest.mark.slow
 def test_a_late_scene_redoes_its_month_alone(own):
     collection = own.folder / "catalog/sentinel-2-l2a/collection.json"
     whole = json.loads(collection.read_text())

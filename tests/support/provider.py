@@ -60,7 +60,7 @@ class Provider:
             return self._search(request.body)
         if path.startswith("api/sas/v1/token/"):
             token = f"{SECRET}{next(self._serial)}"
-            self._tokens[token] = 150 if self.faulty else 10**9
+            self._tokens[token] = 70 if self.faulty else 10**9
             expiry = datetime.now(UTC) + timedelta(minutes=45)
             return Reply({"msft:expiry": expiry.isoformat(), "token": f"st=1&se=2&sp=rl&sig={token}"})
         if host.endswith("cloudferro.com"):
