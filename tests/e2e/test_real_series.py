@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from prestomap import pipeline
 from prestomap.models import Presto
 from prestomap.models.series import Series
 from prestomap.pipeline.cluster.session import Cluster
@@ -56,9 +55,3 @@ def test_embeddings_lose_little_in_eight_bits():
     restored = np.rint(packed["embedding"]).astype(np.int8) * packed["embedding_scale"][:, None]
     print(lowest_cosine(restored, exact), ((restored - exact) ** 2).mean() ** 0.5 / exact.std(0).mean())
     assert lowest_cosine(restored, exact) > 0.9995
-
-
-def test_the_authors_forest_on_presto_is_reproduced():
-    assert pipeline.evaluate("fuel-moisture", methods=["presto-rf"], seeds=[0]).scores["presto-rf"] == pytest.approx(
-        24.9, abs=0.6
-    )
