@@ -3,7 +3,6 @@
 A pixel belongs to the region, and to a zone, if its centre does.
 """
 
-import hashlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -193,6 +192,13 @@ class Box(NamedTuple):
         """The least box round the true pixels of this one's (y, x) mask."""
         rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
         return Box.around(self.west + columns, self.north - 1 - rows) if len(rows) else None
+
+    def holds(self, east: Index, north: Index) -> NDArray[np.bool_]:
+        return (self.west <= east) & (east < self.east) & (self.south <= north) & (north < self.north)
+
+    def cells(self, east: Index, north: Index) -> tuple[Index, Index]:
+        """The rows and columns of pixels in this box's (y, x) values."""
+        return self.north - 1 - north, east - self.west
 
     def padded(self, pixels: int) -> "Box":
         return Box(self.west - pixels, self.south - pixels, self.east + pixels, self.north + pixels)
@@ -386,33 +392,3 @@ def _blocks(zone: Zone, part: shapely.Geometry, size: int) -> Iterator[Block]:
                 extent = Extent(zone, size, *tiles[:, :2].min(0).tolist(), *(tiles[:, :2].max(0) + 1).tolist())
                 nearby = footprint.polygonal(part.intersection(zone.degrees(*extent.bounds).buffer(0.01)))
                 yield Block(_block_name(zone, block_column, block_row), extent, tiles, nearby)
-
-
-class Digests:
-    """A number for each tile, in 8 bytes: what the work that spans several tiles is fingerprinted with."""
-
-    def __init__(self, grid: Grid) -> None:
-        self.extents = grid.extents
-        self._tables = {
-            zone: np.zeros([side // grid.size for side in extent.shape], np.uint64)
-            for zone, extent in grid.extents.items()
-        }
-
-    def __setitem__(self, tile: Tile, fingerprint: str) -> None:
-        extent = self.extents[tile.zone]
-        self._tables[tile.zone][tile.row - extent.south, tile.column - extent.west] = int(fingerprint[:15], 16) + 1
-
-    def under(self, zone: Zone, box: Box) -> str:
-        """The fingerprint of the tiles that a box overlaps, and "" if none has a number."""
-        extent = self.extents[zone]
-        rows, columns = (
-            slice(max(0, low // extent.size - first), max(0, -(-high // extent.size) - first))
-            for low, high, first in ((box.south, box.north, extent.south), (box.west, box.east, extent.west))
-        )
-        numbers = self._tables[zone][rows, columns]
-        return hashlib.sha256(numbers[numbers > 0].tobytes()).hexdigest()[:20] if numbers.any() else ""
-
-    def whole(self) -> str:
-        return hashlib.sha256(
-            "".join(self.under(zone, extent.box) for zone, extent in self.extents.items()).encode()
-        ).hexdigest()[:20]

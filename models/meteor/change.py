@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.models.series import RADAR
+from prestomap.models.meteor.network import band_scales
 
 Pixels = NDArray[np.float32]
 
 
 def comparable(images: Pixels, bands: Sequence[str]) -> Pixels:
     """(..., band, y, x) with radar scaled as the network scales it, so that one distance serves all bands."""
-    return images * np.array([0.01 if band in RADAR else 1 for band in bands], np.float32)[:, None, None]
+    return images * np.array(band_scales(bands), np.float32)[:, None, None]
 
 
 def shift(before: Pixels, after: Pixels) -> Pixels:

@@ -23,10 +23,14 @@ def band_spelling(name: str) -> str:
     return band
 
 
+def band_scales(bands: Sequence[str]) -> list[float]:
+    return [0.01 if band in RADAR else 1 for band in bands]
+
+
 def network_input(chips: Tensor, bands: Sequence[str]) -> Tensor:
     """From (chip, band, y, x) in dB and reflectance. A gap takes the mean of the rest of its own chip and band."""
     means = chips.nanmean((2, 3), keepdim=True).nan_to_num()
-    scale = chips.new_tensor([0.01 if band in RADAR else 1 for band in bands])[:, None, None]
+    scale = chips.new_tensor(band_scales(bands))[:, None, None]
     return (torch.where(chips.isfinite(), chips, means) * scale).contiguous(memory_format=torch.channels_last)
 
 

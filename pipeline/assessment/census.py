@@ -12,6 +12,7 @@ from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.finished import Finished, over
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.stores.layers import Layer
+from prestomap.pipeline.stores.products import COVERAGE
 from prestomap.pipeline.stores.reading import MapStore, class_names
 from prestomap.stac import footprint
 
@@ -91,7 +92,7 @@ def census(maps: Finished, cluster: Cluster) -> dict[str, dict[str, Any]]:
     if (saved := maps.output.read_json(file)) and saved["content"] == identity:
         return dict(saved["layers"])
     names = [name + suffix for name in store.attributes["maps"] for suffix in ("", "_applicable")]
-    layers = [store.layer(name) for name in (*names, "observed_months") if name in store.attributes["layers"]]
+    layers = [store.layer(name) for name in (*names, COVERAGE) if name in store.attributes["layers"]]
     totals = _totals(maps, cluster, layers, ((window, {"": None}) for window in maps.windows))
     found = {layer.name: _summary(totals[layer.name, ""], layer) for layer in layers}
     maps.output.write_json(file, {"content": identity, "layers": found})

@@ -33,10 +33,8 @@ def _mapped(window: Tile, store: MapStore, layer: Layer, taught: NDArray[Any]) -
     values, box = layer.unpack(store.zones[window.zone].read(layer.name, window.box)), window.box
     values = values[0] if layer.leading else values
     epsg, east, north = taught.T
-    own = (
-        (epsg == window.zone.epsg) & (box.west <= east) & (east < box.east) & (box.south <= north) & (north < box.north)
-    )
-    values[box.north - 1 - north[own], east[own] - box.west] = np.nan
+    own = (epsg == window.zone.epsg) & box.holds(east, north)
+    values[box.cells(east[own], north[own])] = np.nan
     east, north = window.pixels(known := np.isfinite(values))
     return known, pd.DataFrame({"epsg": window.zone.epsg, "east": east, "north": north, "value": values[known]})
 

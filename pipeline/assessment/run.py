@@ -200,11 +200,9 @@ class _Assessment:
         labels = read_labels(path, spec, self.maps.grid, learnable=False)
         table = labels.pixels
         seen = pd.MultiIndex.from_frame(table[PIXEL]).isin(list(map(tuple, self.taught.tolist())))
-        units = table["group"].where(table["polygon"], scatter(table["north"].to_numpy(), table["east"].to_numpy()))
-        table = table.assign(
-            taught=pd.Series(seen).groupby(units).transform("any"),
-            draw=scatter(table["north"].to_numpy(), table["east"].to_numpy()),
-        )
+        draw = scatter(table["north"].to_numpy(), table["east"].to_numpy())
+        units = table["group"].where(table["polygon"], draw)
+        table = table.assign(taught=pd.Series(seen).groupby(units).transform("any"), draw=draw)
         table = points.with_lonlat(table.sort_values("draw").groupby(units).head(1), self.maps)
         table["mapped"] = values_at(self.maps.store, self.layer, table["lon"].to_numpy(), table["lat"].to_numpy())
         notes = {

@@ -26,7 +26,6 @@ from prestomap.pipeline.errors import JobError
 
 log = logging.getLogger(__name__)
 
-TASKS = ("eurosat-5shot", "few-shot")
 METHODS = ("presto", "mosaiks", "meteor", "protonet", "scratch")
 MOST_SHOTS, DRAWS = 15, 20
 _CHIPS_OF_A_CLASS, _TESTED_OF_A_CLASS = 100, 25

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def write_collection(maps: Finished, sheets: Mapping[Sheet, Sequence[Layer]], fo
             {"rel": rel, "href": f"../{COLLECTION}", "type": "application/json"}
             for rel in ("root", "parent", "collection")
         ]
-        if item in items:
+        if item not in models:
             links += [
                 {"rel": "derived_from", "href": f"../{model.id}/item.json", "type": "application/geo+json"}
                 for model in models
@@ -67,7 +68,7 @@ def write_collection(maps: Finished, sheets: Mapping[Sheet, Sequence[Layer]], fo
 def _item(name: str, outline: shapely.Geometry, maps: Finished) -> pystac.Item:
     first, last = map(Month.parse, maps.period.split("_"))
     geometry = shapely.geometry.mapping(shapely.orient_polygons(outline.simplify(1e-4)))
-    end = last.end.replace(microsecond=0) - np.timedelta64(1, "s").item()
+    end = last.end - timedelta(seconds=1)
     return pystac.Item(name, geometry, list(outline.bounds), None, {}, first.start, end)
 
 

@@ -48,9 +48,8 @@ def export(job: JobLike, to: str | Path | None = None, layers: Sequence[str] = (
     folder, exported = _claim(maps, to)
     key = f"EPSG:{asked[0].epsg}" if crs else ""
     exported[key] = list(dict.fromkeys([*exported.get(key, ()), *names]))
-    every = {
-        sheet: [store.layer(name) for name in own] for key, own in exported.items() for sheet in _sheets(maps, key)
-    }
+    opened = {key: [store.layer(name) for name in own] for key, own in exported.items()}
+    every = {sheet: own for key, own in opened.items() for sheet in _sheets(maps, key)}
     folder.write_json(
         _MARKER, {"format_version": FORMAT_VERSION, "content": store.attributes["content"], "layers": exported}
     )

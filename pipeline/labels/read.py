@@ -125,7 +125,7 @@ def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> La
     for what in _WARNED:
         if notes.get(what):
             log.warning("%s: %s: %d.", path.name, what, notes[what])
-    if learnable:
+    if learnable and spec.task != "change":
         labels.check_learnable(str(path))
     if lost := sorted(set(values) - set(labels.classes)) if spec.task == "classification" and learnable else []:
         log.warning(

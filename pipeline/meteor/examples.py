@@ -172,10 +172,9 @@ class Adapting:
 
     def _drawn(self, example: Example, crop: Box) -> NDArray[Any]:
         """(y, x): the classes of all the labelled pixels in a chip."""
-        table, drawn = self.labelled, np.full(crop.shape, UNLABELLED)
-        inside = table["east"].between(crop.west, crop.east - 1) & table["north"].between(crop.south, crop.north - 1)
-        own = table[inside & (table["epsg"] == example.epsg)]
-        drawn[crop.north - 1 - own["north"], own["east"] - crop.west] = own["value"].map(self.classes.index)
+        (epsg, east, north), drawn = self.labelled[PIXEL].to_numpy(np.int64).T, np.full(crop.shape, UNLABELLED)
+        own = (epsg == example.epsg) & crop.holds(east, north)
+        drawn[crop.cells(east[own], north[own])] = self.labelled["value"][own].map(self.classes.index)
         return drawn
 
     def _states(self, examples: Sequence[Example]) -> tuple[list[Any], list[Any], NDArray[np.float32]]:

@@ -69,8 +69,8 @@ def adapt_maps(plan: Plan, built: Built, cluster: Cluster) -> dict[str, Adapted]
         made_from = fingerprint(
             weights.fingerprint(), settings, spec.side, job.inference.precision, labels and labels.identity, under
         )
-        saved = plan.output.read(file)
-        if not saved or Adapted.from_bytes(saved, plan.output.url(file)).about["fingerprint"] != made_from:
+        adapted = Adapted.from_bytes(saved, plan.output.url(file)) if (saved := plan.output.read(file)) else None
+        if adapted is None or adapted.about["fingerprint"] != made_from:
             about: dict[str, Any] = {
                 "fingerprint": made_from,
                 "bands": weights.bands,
@@ -80,14 +80,14 @@ def adapt_maps(plan: Plan, built: Built, cluster: Cluster) -> dict[str, Adapted]
             chosen = _found_changes(name, plan, built, cluster) if chosen is None else chosen
             saved = _adapt(name, chosen, about | {"labels": labels.notes if labels else {}}, plan, built, cluster)
             plan.output.write(file, saved)
-        made[name] = Adapted.from_bytes(saved, file)
-        about = made[name].about
+            adapted = Adapted.from_bytes(saved, file)
+        made[name], about = adapted, adapted.about
         log.info("fit: %s is METEOR, adapted to %d examples", name, sum(about["examples"].values()))
         if about.get("recall", 1) < examples.LEARNT:
             log.warning("%s: of one class, METEOR knows only %.0f%% of its own examples.", name, 100 * about["recall"])
         if about["unusable"]:
             log.warning("%s: %d examples are too cloudy, and are left out.", name, about["unusable"])
-        if not made[name].copies:
+        if not adapted.copies:
             log.warning(
                 "%s: no lasting change stands out, so the map shows none. Label one to look for its kind.", name
             )

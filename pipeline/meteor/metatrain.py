@@ -38,9 +38,7 @@ def metatrain(
     result = loop.train(
         "metatrain", partial(Metatraining, settings, chips), settings.iterations, settings, folder, cluster
     )
-    content = folder.read(loop.WEIGHTS) or b""
-    if output.read(NETWORK) != content:
-        output.write(NETWORK, content)
+    content = loop.publish(folder, output, NETWORK)
     log.info("metatrain: on held-out tasks the loss is %.3f", result["validation"][-1]["loss"])
     about = {"validation": result["validation"][-1], "folder": folder.root, "network": output.url(NETWORK)}
     counts = {"chips": chips.table["label"].value_counts().to_dict()}

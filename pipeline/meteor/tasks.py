@@ -17,7 +17,7 @@ from prestomap.pipeline import chips as files
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import JobError, UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Box, Grid, Tile
+from prestomap.pipeline.grid import Grid, Tile
 from prestomap.pipeline.job.training import Metatrain
 from prestomap.pipeline.meteor.fit import cube_bands
 from prestomap.pipeline.meteor.images import read_images
@@ -112,7 +112,7 @@ def chips_of_cube(plan: Plan, built: Built, cluster: Cluster) -> ChipSet:
 
 def _saved(source: _Source, settings: Metatrain, output: Output, cluster: Cluster) -> ChipSet:
     recipe = fingerprint(source.identity, source.bands, settings.chip if source.by_place else None)
-    folder, rows = output.below(f"metatrain/chips/{recipe}"), {}
+    folder = output.below(f"metatrain/chips/{recipe}")
     with tally("chips", len(source.parts), "batches") as done:
         rows = {int(name.removesuffix(".json")): folder.read_json(f"index/{name}") for name in folder.files("index")}
         done.add(kept=len(rows))
@@ -195,7 +195,7 @@ def _in_square(
     cube: Arrays, square: Tile, months: Sequence[Month], bands: tuple[str, ...], side: int
 ) -> list[Labelled]:
     chips: list[Labelled] = []
-    box: Box = square.box
+    box = square.box
     for month in months:
         image, region = read_images(cube, box, [month], bands)[0], f"{square} {month}"
         cover = np.where(np.isnan(image[0]), np.nan, read_images(cube, box, [month], [LANDCOVER])[0, 0])

@@ -59,12 +59,7 @@ def _attempt(name: str, trial: Callable[[], str]) -> Check:
 
 def _labels(job: Job, name: str) -> str:
     spec = job.maps[name]
-    labels = read_labels(
-        Path(job.locate(str(spec.labels))),
-        spec,
-        Grid(read_region(job), job.grid.tile, job.grid.crs),
-        spec.task != "change",
-    )
+    labels = read_labels(Path(job.locate(str(spec.labels))), spec, Grid(read_region(job), job.grid.tile, job.grid.crs))
     return f"{len(labels.pixels):,} labelled pixels" + (f" of {len(labels.classes)} classes" if labels.classes else "")
 
 

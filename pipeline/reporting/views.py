@@ -79,7 +79,8 @@ class Canvas:
         x, y = project(*shapely.get_coordinates(shapely.segmentize(region, 0.5)).T)
         left, bottom, right, top = (round(edge / METRES) * METRES for edge in (min(x), min(y), max(x), max(y)))
         width, height = max(right - left, METRES), max(top - bottom, METRES)
-        pictures = 4 + sum(1 for _ in self._wanted())
+        self._makers = list(self._wanted())
+        pictures = 4 + len(self._makers)
         self.metres = max(METRES, max(width, height) / _LARGEST_SIDE, math.sqrt(width * height * pictures / _BYTES))
         self.shape = math.ceil(height / self.metres), math.ceil(width / self.metres)
         self.level = int(math.log2(self.metres / METRES))
@@ -100,7 +101,7 @@ class Canvas:
 
     def views(self) -> list[View]:
         colour = self._read(self.store.layer(TRUE_COLOUR))
-        views = [view() for view in self._wanted()]
+        views = [view() for view in self._makers]
         if np.isfinite(colour).any():
             views.append(
                 View("True colour", data_url(Image.fromarray(stretched(colour))), "The mean of the clear months.")

@@ -8,9 +8,10 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.digests import Digests
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Digests, Tile, Zone, tiles_across_sheet
+from prestomap.pipeline.grid import Block, Tile, Zone, tiles_across_sheet
 from prestomap.pipeline.progress import Tally, tally
 from prestomap.pipeline.stages import ingest
 from prestomap.pipeline.stages.mask import NO_MASK, Masks

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.digests import Digests
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import METRES, Box, Digests, Grid, Tile, Zone
+from prestomap.pipeline.grid import METRES, Box, Grid, Tile, Zone
 from prestomap.pipeline.progress import tally
 from prestomap.pipeline.stages.outcome import cause_of
 from prestomap.pipeline.stores.layers import Layer

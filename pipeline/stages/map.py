@@ -10,8 +10,8 @@ from prestomap.models.presto.weights import PUBLISHED
 from prestomap.models.student import Student
 from prestomap.pipeline.cluster.actors import through_actors
 from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.digests import Digests
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Digests
 from prestomap.pipeline.meteor.mapping import ChipMap
 from prestomap.pipeline.progress import Tally, tally
 from prestomap.pipeline.stages import distil, finish

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prestomap.pipeline.cluster.session import Cluster
+from prestomap.pipeline.digests import Digests
 from prestomap.pipeline.errors import JobError, UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Box, Digests, Patch, Tile, Zone
+from prestomap.pipeline.grid import Block, Box, Patch, Tile, Zone
 from prestomap.pipeline.job.schema import Mask, Sources
 from prestomap.pipeline.progress import tally
 from prestomap.pipeline.stages.outcome import cause_of

@@ -74,7 +74,7 @@ def check(job: Job, with_model: bool, look_at_output: bool = True) -> Checked:
     labels = {}
     for name, spec in job.maps.items():
         if spec.labels:
-            own = read_labels(Path(job.locate(spec.labels)), spec, grid, learnable=spec.task != "change")
+            own = read_labels(Path(job.locate(spec.labels)), spec, grid)
             labels[name] = with_periods(name, own, job, output if look_at_output else None)
     heads = {name: _read_head(job.locate(spec.fitted), name) for name, spec in job.maps.items() if spec.fitted}
     weights = load_weights(job, job.model.weights) if job.uses_presto and job.model.weights != "pretrain" else None

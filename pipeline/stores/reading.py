@@ -77,10 +77,8 @@ def values_at(
     values = np.full((*leading, len(lon)), np.nan, np.float32)
     for zone, arrays in store.zones.items():
         box, own_level = arrays.frame.extent.box, min(level, overview_levels(arrays.frame.extent)[-1])
-        (points,) = (
-            (epsg == zone.epsg) & (box.west <= east) & (east < box.east) & (box.south <= north) & (north < box.north)
-        ).nonzero()
-        rows, columns = (box.north - 1 - north[points]) >> own_level, (east[points] - box.west) >> own_level
+        (points,) = ((epsg == zone.epsg) & box.holds(east, north)).nonzero()
+        rows, columns = (each >> own_level for each in box.cells(east[points], north[points]))
         array, shards = (
             arrays.open(layer.name, str(own_level)),
             (rows // OVERVIEW_SHARD << 32) + columns // OVERVIEW_SHARD,

@@ -105,6 +105,14 @@ def train(
     return dict(result, trained_now=True, resumed_from=start)
 
 
+def publish(folder: Output, output: Output, name: str) -> bytes:
+    """A finished folder's weights, which are also copied to their fixed name in the output."""
+    content = folder.read(WEIGHTS) or b""
+    if output.read(name) != content:
+        output.write(name, content)
+    return content
+
+
 def run_course(make: Callable[[str], Course], folder: Output, checkpoint_seconds: float, member: Member) -> None:
     course, leads = make(member.device), member.rank == 0
     step, history = _restore(course, folder)

@@ -51,10 +51,7 @@ def pretrain(
     )
     folder, make = output.below(f"pretrain/{recipe}"), partial(Pretraining, settings, start, samples)
     result = loop.train("pretrain", make, make("cpu").steps, settings, folder, cluster)
-    content = folder.read(loop.WEIGHTS) or b""
-    weights = Weights.from_bytes(content, folder.url(loop.WEIGHTS))
-    if output.read(ENCODER) != content:
-        output.write(ENCODER, content)
+    weights = Weights.from_bytes(loop.publish(folder, output, ENCODER), folder.url(loop.WEIGHTS))
     last = result["validation"][-1]
     log.info(
         "pretrain: on held-out sites the squared error is %.4f; filling with the mean gives %.4f",
