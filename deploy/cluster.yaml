@@ -1,5 +1,9 @@
-# A cluster on AWS, for Ray's launcher. Set the image, your own address range, and instance profiles that may use the
-# bucket. The dashboard listens on the head's loopback alone, and is reached through SSH.
+# A cluster on AWS, for Ray's launcher. Set the image, instance profiles that may use the bucket, and a security group.
+# Make that group first, and name it for every node type: one that Ray makes lets the whole world reach SSH.
+#   aws ec2 create-security-group --group-name prestomap --description prestomap
+#   aws ec2 authorize-security-group-ingress --group-id GROUP --protocol all --source-group GROUP
+#   aws ec2 authorize-security-group-ingress --group-id GROUP --protocol tcp --port 22 --cidr YOUR_ADDRESS/32
+# The dashboard listens on the head's loopback alone, and is reached through SSH.
 #   RAY_AUTH_MODE=token ray get-auth-token --generate
 #   ray up cluster.yaml
 #   ray dashboard cluster.yaml
@@ -10,10 +14,6 @@ idle_timeout_minutes: 3
 provider:
   type: aws
   region: eu-west-1
-  security_group:
-    GroupName: prestomap
-    IpPermissions:
-      - {IpProtocol: tcp, FromPort: 22, ToPort: 22, IpRanges: [{CidrIp: 192.0.2.0/24}]}
 auth:
   ssh_user: ubuntu
 docker:
@@ -31,12 +31,14 @@ available_node_types:
     node_config:
       InstanceType: m7i.xlarge
       IamInstanceProfile: {Name: prestomap-head}
+      SecurityGroupIds: [sg-00000000000000000]
   cpu:
     max_workers: 100
     resources: {}
     node_config:
       InstanceType: m7a.4xlarge
       IamInstanceProfile: {Name: prestomap-worker}
+      SecurityGroupIds: [sg-00000000000000000]
       InstanceMarketOptions: {MarketType: spot}
   gpu:
     max_workers: 8
@@ -44,6 +46,7 @@ available_node_types:
     node_config:
       InstanceType: g6.2xlarge
       IamInstanceProfile: {Name: prestomap-worker}
+      SecurityGroupIds: [sg-00000000000000000]
       InstanceMarketOptions: {MarketType: spot}
 setup_commands: []
 head_setup_commands: []

@@ -11,10 +11,11 @@ from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.execution import Result, Run
 from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.operations.estimate import estimate, estimate_sites
-from prestomap.pipeline.stages.cube import Built, build_cube, drop_other_months
+from prestomap.pipeline.stages.cube import Built, build_cube
 from prestomap.pipeline.stages.fit import fit_heads, labelled_tiles
 from prestomap.pipeline.stages.mask import Masks, make_masks
 from prestomap.pipeline.stages.plan import Plan, check, load_weights, make_plan
+from prestomap.pipeline.stages.retention import drop_other_months
 from prestomap.pipeline.stages.search import Refresh
 
 if TYPE_CHECKING:
@@ -45,9 +46,9 @@ def cube(job: JobLike) -> Result:
     if (job := as_job(job)).cube.keep == "none":
         raise JobError("The job has `cube: {keep: false}`, so there is no cube to build. Remove that, or use `run`.")
     with _stages(job, "cube", "once the cube was built", with_model=False) as stages:
-        built = stages.cube
+        stages.cube  # noqa: B018
         if not job.maps:  # Otherwise labels may still need the months that are to go.
-            drop_other_months(stages.plan, built)
+            stages.trim_cube()
     return stages.run.result
 
 
@@ -85,6 +86,7 @@ def map(job: JobLike) -> Result:
     """Make `maps.zarr`, from the scenes that the last search found."""
     with _stages(_with_maps(job), "map", "never") as stages:
         stages.map()
+        stages.trim_cube()
     return stages.run.result
 
 
@@ -93,6 +95,7 @@ def report(job: JobLike) -> Result:
     with _stages(_with_maps(job), "report", "never") as stages:
         stages.map()
         stages.report()
+        stages.trim_cube()
     return stages.run.result
 
 
@@ -103,6 +106,7 @@ def run(job: JobLike) -> Result:
         if job.maps or job.embeddings:
             stages.map()
             stages.report()
+            stages.trim_cube()
         elif job.model.weights == "pretrain":
             stages.pretrain()
         elif "metatrain" in job.model_fields_set:
@@ -112,7 +116,8 @@ def run(job: JobLike) -> Result:
         elif job.cube.keep == "none":
             raise JobError("The job keeps no cube and has no maps, so there is nothing to make. Add `maps`.")
         else:
-            drop_other_months(stages.plan, stages.cube)
+            stages.cube  # noqa: B018
+            stages.trim_cube()
     return stages.run.result
 
 
@@ -217,8 +222,11 @@ class _Stages:
         make_maps(self.plan, self.cube, heads, adapted, self.cluster, outcome := self.run.outcome("map"))
         if outcome.failed:
             self.plan.units.searches.mark_built(whole=False)
-        else:
-            drop_other_months(self.plan, self.cube)
+
+    def trim_cube(self) -> None:
+        """The last step of a run, so that one that fails deletes nothing."""
+        if not any(outcome.failed for outcome in self.run.outcomes.values()):
+            self.run.outcome("cube").details["deleted_months"] = drop_other_months(self.plan, self.cube)
 
     def report(self) -> None:
         from prestomap.pipeline.reporting.page import write_report

@@ -2,10 +2,14 @@
 
 from prestomap.models.errors import ModelError
 from prestomap.stac.errors import SourceError
+from prestomap.stac.privacy import redact
 
 
 class JobError(Exception):
     """The job, one of its files or its output cannot be used as it is."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class UnfinishedError(Exception):
@@ -15,7 +19,7 @@ class UnfinishedError(Exception):
     """
 
     def __init__(self, message: str, result: object = None) -> None:
-        super().__init__(message)
+        super().__init__(redact(message))
         self.result = result
 
 

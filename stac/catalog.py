@@ -19,7 +19,8 @@ from prestomap.stac.access import http_url, is_local
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.footprint import Box, search_boxes
 from prestomap.stac.item import Item, absolute_href, asset_at
-from prestomap.stac.network import PatientSession, redact
+from prestomap.stac.network import PatientSession
+from prestomap.stac.privacy import public_site, public_url, without_echo
 from prestomap.stac.settings import Network
 
 Json = dict[str, Any]
@@ -79,14 +80,26 @@ class Catalog:
             if isinstance(error.__context__, ReadError):
                 raise error.__context__ from None
             status = getattr(error, "status_code", None)
-            raise ReadError(f"{redact(href)} answered HTTP {status}: {redact(error)[:200]}", status) from None
+            answer = without_echo(str(error), self.location)
+            raise ReadError(f"{self._name(href)} answered HTTP {status}: {answer[:200]}", status) from None
         except OSError as error:
-            raise ReadError(f"{href} cannot be read ({error.strerror})") from None
+            raise ReadError(f"{self._name(href)} cannot be read ({error.strerror})") from None
         except ValueError:
             document = None
         if not isinstance(document, dict):
-            raise ReadError(f"{redact(href)} is not STAC JSON")
+            raise ReadError(f"{self._name(href)} is not STAC JSON")
         return document
+
+    def _name(self, href: str) -> str:
+        """A document, for messages. Below a private catalogue, only the part after the catalogue's own path shows."""
+        folder = self.location.partition("?")[0].rpartition("/")[0]
+        if is_local(href) or href == self.location or not href.startswith(f"{folder}/") or self._is_api:
+            return public_url(href)
+        return f"{href.removeprefix(f'{folder}/').partition('?')[0]} of {public_site(href)}"
+
+    @property
+    def _is_api(self) -> bool:
+        return not self.location.partition("?")[0].endswith(".json")
 
     def _walk(
         self, node: Json, href: str, wanted: str, within: str | None, seen: set[str], visited: set[str]
@@ -126,7 +139,7 @@ class Catalog:
             return items + [item for half in halves for item in self._search(endpoint, half)]
         if doubtful == "full":
             return items
-        raise ReadError(f"{redact(endpoint['href'])} returned {len(items)} items of {query.collection}, but {doubtful}")
+        raise ReadError(f"{endpoint['href']} returned {len(items)} items of {query.collection}, but {doubtful}")
 
     def _pages(self, endpoint: Json, query: _Query) -> tuple[list[Item], str | None]:
         """Every page of one search, and the reason, if there is one, to doubt that this was everything.
@@ -150,7 +163,7 @@ class Catalog:
         idle = 0
         while True:
             if not isinstance(features := page.get("features"), list):
-                raise ReadError(f"{redact(url)} answered a search without a list of features")
+                raise ReadError(f"{url} answered a search without a list of features")
             before = len(items)
             items |= {feature["id"]: Item(feature, url) for feature in features}
             idle = 0 if len(items) > before else idle + 1
@@ -158,9 +171,7 @@ class Catalog:
             if link is None or (not features and (link in followed or idle > _MOST_IDLE_PAGES)):
                 break
             if link in followed or idle > _MOST_IDLE_PAGES:
-                raise ReadError(
-                    f"{redact(url)} keeps repeating a page of {query.collection}, so its results are incomplete"
-                )
+                raise ReadError(f"{url} keeps repeating a page of {query.collection}, so its results are incomplete")
             followed.append(link)
             page = self._read(Link.from_dict(link | {"href": absolute_href(link["href"], url)}), parameters=parameters)
         if len(items) < matched:
@@ -180,5 +191,5 @@ class Catalog:
     def _no_collection(self, collection: str, known: set[str]) -> SourceError:
         offered = ", ".join(get_close_matches(collection, known, n=8, cutoff=0)) or "none"
         return SourceError(
-            f"{redact(self.location)} has no collection `{collection}`. Set `collection`; it has {offered}."
+            f"{public_site(self.location)} has no collection `{collection}`. Set `collection`; it has {offered}."
         )

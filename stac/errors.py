@@ -1,8 +1,13 @@
-"""What this package raises. No message holds a token."""
+"""What this package raises. No message holds a credential."""
+
+from prestomap.stac.privacy import redact
 
 
 class SourceError(Exception):
     """A source cannot be used as it is set up. Trying again will not help, so this stops a job."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class ReadError(SourceError):

@@ -13,7 +13,7 @@ from prestomap.stac.catalog import Catalog, Span
 from prestomap.stac.errors import ReadError, SourceError, UnusableItemError
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import public_site
 from prestomap.stac.providers import DEFAULT, ERA5_PDS_LAST_MONTH, PROVIDERS, Provider, default_provider
 from prestomap.stac.scene import Inventory, Scene
 from prestomap.stac.settings import Network, OpticalSource, Source, WeatherSource
@@ -78,11 +78,12 @@ def _search(source: Source, region: shapely.Geometry, months: Sequence[Month], n
     provider = _provider(source, months)
     axes, left_out = None, dict[str, str]()
     if isinstance(source, WeatherSource) and (source.pattern or source.zarr or provider.form != "catalog"):
-        origin = source.pattern or source.zarr or provider.url
+        location = source.pattern or source.zarr or provider.url
+        origin = public_site(location)
         if source.pattern or (provider.form == "pattern" and not source.zarr):
-            scenes, axes = weather_scenes.from_pattern(origin, source, months, network)
+            scenes, axes = weather_scenes.from_pattern(location, source, months, network)
         else:
-            scenes, axes = weather_scenes.from_zarr([("zarr", asset_at(origin), WEATHER)], source, months, network)
+            scenes, axes = weather_scenes.from_zarr([("zarr", asset_at(location), WEATHER)], source, months, network)
         left_out = {scene.id: EXCLUDED for scene in scenes if scene.id in source.exclude}
         scenes = [scene for scene in scenes if scene.id not in left_out]
     else:
@@ -90,19 +91,19 @@ def _search(source: Source, region: shapely.Geometry, months: Sequence[Month], n
         if collection in _REFUSED_COLLECTIONS:
             raise SourceError(f"`{collection}` cannot be used. {_REFUSED_COLLECTIONS[collection]}")
         catalog = Catalog(source.catalog or provider.url, network, provider.page_size)
-        origin = f"{collection} in {catalog.location}"
+        origin = f"{collection} in {public_site(catalog.location)}"
         items, left_out = _items(catalog, collection, source, region, months)
         if isinstance(source, WeatherSource):
             left_out |= {item.id: EXCLUDED for item in items if item.id in source.exclude}
             stores = weather_scenes.stores_of([item for item in items if item.id not in left_out], source)
             if items and not stores and not left_out:
-                raise SourceError(f"The items of {redact(origin)} have no Zarr asset.")
+                raise SourceError(f"The items of {origin} have no Zarr asset.")
             scenes, axes = weather_scenes.from_zarr(stores, source, months, network)
         else:
             scenes, unusable = harmonise(items, source.model_copy(update={"collection": collection}))
             left_out |= unusable
     ordered = tuple(sorted(scenes, key=lambda scene: (scene.time, scene.id, *scene.assets)))
-    return Inventory(kind=source.kind, origin=redact(origin), scenes=ordered, left_out=left_out, axes=axes)
+    return Inventory(kind=source.kind, origin=origin, scenes=ordered, left_out=left_out, axes=axes)
 
 
 def _provider(source: Source, months: Sequence[Month]) -> Provider:

@@ -1,8 +1,6 @@
-"""HTTP with time-outs and retries, and keeping tokens out of messages."""
+"""HTTP with time-outs and retries."""
 
-import logging
 import random
-import re
 import time
 from typing import Any
 
@@ -16,12 +14,6 @@ from prestomap.stac.settings import Network
 TRANSIENT = frozenset({408, 425, 429, 500, 502, 503, 504})
 _LONGEST_BACKOFF = 30.0
 _LONGEST_RETRY_AFTER = 600.0
-
-
-def redact(text: object) -> str:
-    """Text without the query strings and passwords of any URLs in it."""
-    without_queries = re.sub(r"(?:\?|%3F)[^\s'\"`]*(?:=|%3D)[^\s'\"`]*", "", str(text))
-    return re.sub(r"(?<=://)[^\s/@]+@", "", without_queries)
 
 
 def mirrored(url: str, network: Network) -> str:
@@ -70,21 +62,4 @@ class PatientSession(requests.Session):
                 cause, wait = f"HTTP {status}", max(wait, retry_after(response))
             if attempt < self.network.attempts:
                 time.sleep(wait)
-        raise ReadError(f"{redact(request.url)} failed {self.network.attempts} times ({cause})", status)
-
-
-def _redact_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redact(record.getMessage()), None
-    return True
-
-
-# These log the URLs that they are given.
-for _name in (
-    "rasterio._env",
-    "rasterio._err",
-    "rasterio._base",
-    "rasterio._io",
-    "rasterio.env",
-    "urllib3.connectionpool",
-):
-    logging.getLogger(_name).addFilter(_redact_record)
+        raise ReadError(f"{request.url} failed {self.network.attempts} times ({cause})", status)

@@ -24,7 +24,8 @@ from rasterio.session import DummySession
 
 from prestomap.stac.access import Location, is_local, locate
 from prestomap.stac.errors import ReadError
-from prestomap.stac.network import backoff, mirrored, redact, retry_after
+from prestomap.stac.network import backoff, mirrored, retry_after
+from prestomap.stac.privacy import redact
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
 

@@ -10,7 +10,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 
 from prestomap.stac.access import http_url, is_local
 from prestomap.stac.errors import ReadError
-from prestomap.stac.network import PatientSession, redact
+from prestomap.stac.network import PatientSession
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
 
@@ -22,7 +22,7 @@ def open_zarr(asset: Asset, network: Network) -> xr.Dataset:
         store: Any = asset.href if local else _HttpStore(asset, network)
         return xr.open_dataset(store, engine="zarr", consolidated=not local, decode_timedelta=False, cache=False)
     except (OSError, ValueError, KeyError) as error:
-        raise ReadError(f"{asset.href} cannot be opened as a Zarr store ({redact(error)})") from None
+        raise ReadError(f"{asset.href} cannot be opened as a Zarr store ({error})") from None
 
 
 class _HttpStore(Store):

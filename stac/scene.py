@@ -83,7 +83,7 @@ class Inventory(Frozen):
     """The result of searching one source.
 
     Attributes:
-        origin: The catalogue and collection, in words.
+        origin: The collection and the catalogue, in words. Of a private catalogue's URL it has only the host.
         left_out: The ids of items that were found and are not used, with the reason for each.
         axes: The source's grid, for weather.
         settings: The caller's own note of what was asked.

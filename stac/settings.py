@@ -2,16 +2,28 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from prestomap.stac import bands
+from prestomap.stac.privacy import parse
 from prestomap.stac.providers import PROVIDERS
+
+
+def check_url(text: str) -> str:
+    if "://" in text and not text.startswith("file://") and parse(text) is None:
+        raise ValueError("this URL has no clear host; in a password, write / as %2F, ? as %3F and # as %23")
+    return text
+
+
+Location = Annotated[str, AfterValidator(check_url)]
 
 
 class Section(BaseModel):
     """A block of settings in which an unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True, hide_input_in_errors=True
+    )
 
 
 class Network(Section):
@@ -21,7 +33,7 @@ class Network(Section):
     attempts: int = Field(default=7, ge=1, le=100)
     backoff: float = Field(default=0.5, ge=0, le=60)
     connections: int = Field(default=64, ge=1, le=256)
-    mirrors: dict[str, str] = {}
+    mirrors: dict[str, Location] = {}
 
 
 class Scaling(Section):
@@ -54,7 +66,7 @@ class Source(Scaling):
     optional: ClassVar[tuple[str, ...]] = ()
 
     provider: str | None = None
-    catalog: str | None = None
+    catalog: Location | None = None
     collection: str | None = None
     assets: dict[str, AssetMap | None] = {}
     exclude: tuple[str, ...] = ()
@@ -89,6 +101,11 @@ class Source(Scaling):
             if asset is None and spelling[name.lower()] not in cls.optional:
                 raise ValueError(f"`{name}` is needed; to do without it, set the whole source to null")
         return {spelling[name.lower()]: asset for name, asset in assets.items()}
+
+    @property
+    def location(self) -> str | None:
+        """The path or URL that the job gives, if it names no provider."""
+        return self.catalog
 
     def mapping(self, variable: str) -> AssetMap | None:
         """What the user said of a variable, or None if they said that the source lacks it."""
@@ -130,8 +147,12 @@ class WeatherSource(Source):
     kind = "weather"
     variables = bands.WEATHER
 
-    zarr: str | None = None
-    pattern: str | None = None
+    zarr: Location | None = None
+    pattern: Location | None = None
+
+    @property
+    def location(self) -> str | None:
+        return self.catalog or self.zarr or self.pattern
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

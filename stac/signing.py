@@ -4,7 +4,7 @@ import threading
 from urllib.parse import urlparse
 
 from prestomap.stac.errors import ReadError
-from prestomap.stac.network import PatientSession, redact
+from prestomap.stac.network import PatientSession
 from prestomap.stac.settings import Network
 
 _RENEW_SECONDS_BEFORE_EXPIRY = 60
@@ -36,5 +36,5 @@ def sign(href: str, network: Network, refused: str | None = None) -> str:
             try:
                 token = sas.TOKEN_CACHE[url] = sas.SASToken(**response.json())
             except (TypeError, ValueError):
-                raise ReadError(f"{redact(url)} gave no token (HTTP {response.status_code})") from None
+                raise ReadError(f"{url} gave no token (HTTP {response.status_code})") from None
         return str(token.sign(href).href)

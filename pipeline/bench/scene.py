@@ -10,11 +10,13 @@ import yaml
 
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import Landscape
+from prestomap.pipeline.errors import JobError
 from prestomap.stac.months import Month
 
 log = logging.getLogger(__name__)
 
 MONTHS = Month(2022, 11).onwards(12)
+_MARKER = ".prestomap-bench"
 _LEFT, _TOP = 491_520, 5_427_200
 _COLLECTIONS = {"s2": "sentinel-2-l2a", "s1": "sentinel-1-rtc", "weather": "weather", "dem": "cop-dem-glo-30"}
 
@@ -22,6 +24,10 @@ _COLLECTIONS = {"s2": "sentinel-2-l2a", "s1": "sentinel-1-rtc", "weather": "weat
 def write_job(folder: Path, side: int, passes: int, **settings: Any) -> Path:
     """A job on a square landscape with `passes` of Sentinel-2 a month. Its files are made once, and then reused."""
     folder = folder / f"{side}x{passes}"
+    if folder.exists() and any(folder.iterdir()) and not (folder / _MARKER).exists():
+        raise JobError(f"{folder} already holds something else. Name another --folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
     if not (folder / "points.csv").exists():
         log.info("bench: generating a synthetic landscape of %d x %d pixels", side, side)
         land = Landscape((side, side), left=_LEFT, top=_TOP)

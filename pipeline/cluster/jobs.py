@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prestomap.pipeline.errors import JobError, UnfinishedError
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import public_url
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def send(address: str, folder: Path, entrypoint: str, variables: dict[str, str],
     except AuthenticationError:
         raise JobError(f"{address} refused the token. Set RAY_AUTH_TOKEN to the cluster's.") from None
     except (OSError, RuntimeError, ValueError) as error:
-        cause = redact(error).strip().splitlines()[-1]
+        cause = str(error).strip().splitlines()[-1]
         raise JobError(
             f"The job could not be sent to {address} ({cause}). "
             f"Give the dashboard's address, such as http://127.0.0.1:8265, and set RAY_AUTH_TOKEN."
@@ -58,4 +58,4 @@ def send(address: str, folder: Path, entrypoint: str, variables: dict[str, str],
         time.sleep(2)
     if state in (JobStatus.FAILED, JobStatus.STOPPED):
         raise UnfinishedError(f"Job {name} has {state.value.lower()}. Submit it again to carry on.")
-    return Submission(name, address, state.value.lower())
+    return Submission(name, public_url(address), state.value.lower())

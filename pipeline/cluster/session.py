@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Compute
+from prestomap.stac.privacy import redact
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ Result = TypeVar("Result")
 
 # How often work is begun again after the process that had it died.
 RETRIES = 3
+# Windows finds the home folder by the second.
+_HOME_VARIABLES = ("HOME", "USERPROFILE")
 _embedded = False
 # Made once, as Ray remembers the first token that a process uses.
 _TOKEN = secrets.token_hex(32)
@@ -60,21 +63,22 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
     from ray._private import ray_constants
 
     settings = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": _TOKEN}
-    user_home, reachable = str(Path.home()), ray_constants.ENABLE_RAY_CLUSTER
+    user_home = dict.fromkeys(_HOME_VARIABLES, str(Path.home()))
+    reachable = ray_constants.ENABLE_RAY_CLUSTER
     settings["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin while they wait starve the other workers.
     with tempfile.TemporaryDirectory(prefix="prestomap-") as home, _environment(**settings):
         # Without this file in its home, the head asks metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         ray_constants.ENABLE_RAY_CLUSTER = False  # Read from the environment on import, which may be long past.
         try:
-            with _environment(HOME=home, PYTHONUSERBASE=site.getuserbase()):
+            with _environment(**dict.fromkeys(_HOME_VARIABLES, home), PYTHONUSERBASE=site.getuserbase()):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
                     include_dashboard=False,
                     log_to_driver=False,
                     configure_logging=False,
-                    runtime_env={"env_vars": {"HOME": user_home}},
+                    runtime_env={"env_vars": user_home},
                 )
             _embedded = True
             yield
@@ -216,7 +220,7 @@ class Cluster:
         try:
             return ray.get(reference)
         except ray.exceptions.RayError as error:
-            logging.getLogger("ray").error("%s", error)
+            logging.getLogger("ray").error("%s", redact(error))
             while isinstance(error, ray.exceptions.RayTaskError):
                 error = error.cause
             return error

@@ -1,6 +1,7 @@
 """Ray Train's worker groups, and Ray Data's streams."""
 
 import os
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import BAD_INPUT, JobError, UnfinishedError
 from prestomap.pipeline.stores.output import Output
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import redact
 
 _RESTARTS = 5
 _BYTES_AHEAD = 200_000_000
@@ -94,7 +95,7 @@ def _start(work: Callable[[Member], None], threads: int, meeting_place: str | No
     torch.set_num_threads(threads)
     if meeting_place and member.size > 1:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[variable] = "lo" if os.uname().sysname == "Linux" else "lo0"
+            os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
         name = ray.train.collective.broadcast_from_rank_zero(uuid.uuid4().hex)
         backend = "nccl" if device.type == "cuda" else "gloo"
         torch.distributed.init_process_group(

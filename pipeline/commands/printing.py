@@ -12,6 +12,7 @@ import typer
 
 from prestomap.pipeline.errors import BAD_INPUT, UnfinishedError
 from prestomap.pipeline.progress import console
+from prestomap.stac.privacy import redact
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else on standard output.")]
@@ -41,8 +42,10 @@ def _explained(error: BaseException) -> tuple[str, int] | None:
     if isinstance(error, (*BAD_INPUT, UnfinishedError)):
         return str(error), EXIT_UNFINISHED if isinstance(error, UnfinishedError) else EXIT_BAD_INPUT
     if type(error).__module__.partition(".")[0] in _STORAGE_CLIENTS:
-        return f"The object store failed: {error}. Check its address and credentials.", EXIT_UNFINISHED
-    return (f"{error}. Mend that, and run the job again.", EXIT_UNFINISHED) if isinstance(error, OSError) else None
+        return f"The object store failed: {redact(error)}. Check its address and credentials.", EXIT_UNFINISHED
+    if isinstance(error, OSError):
+        return f"{redact(error)}. Mend that, and run the job again.", EXIT_UNFINISHED
+    return None
 
 
 @contextmanager

@@ -20,9 +20,11 @@ from prestomap.pipeline.colours import class_colours
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.exporting.cog import Sheet
 from prestomap.pipeline.finished import Finished
+from prestomap.pipeline.job.schema import LAYER_SUFFIXES
 from prestomap.pipeline.stages.plan import load_weights
 from prestomap.pipeline.stores.layers import Layer
 from prestomap.pipeline.stores.output import Output
+from prestomap.pipeline.stores.products import EMBEDDING
 from prestomap.pipeline.stores.reading import class_names
 from prestomap.pipeline.training.pretrain import ENCODER
 from prestomap.stac.months import Month
@@ -34,9 +36,10 @@ _TASKS = {"regression": "regression", "segmentation": "semantic-segmentation", "
 def write_collection(maps: Finished, sheets: Mapping[Sheet, Sequence[Layer]], folder: Output) -> None:
     items = [_map_item(maps, sheet, layers) for sheet, layers in sheets.items()]
     names = {layer.name for layers in sheets.values() for layer in layers}
-    shown = [name for name in maps.store.attributes["maps"] if any(each.startswith(name) for each in names)]
+    shown = [name for name in maps.store.attributes["maps"] if names & {name + suffix for suffix in LAYER_SUFFIXES}]
     models = [_head_item(maps, name, folder) for name in shown]
-    models += [_encoder_item(maps, folder)] if "encoder" in maps.store.attributes["model"] else []
+    if EMBEDDING in names or any(maps.model(name)[0] == "head" for name in shown):
+        models.append(_encoder_item(maps, folder))
     collection = pystac.Collection(
         f"prestomap-{maps.period}",
         f"10 m maps for {maps.period.replace('_', ' to ')}, made with prestomap from modified Copernicus Sentinel "

@@ -14,6 +14,7 @@ from prestomap.pipeline.exporting.catalog import COLLECTION, write_collection
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.finished import Finished, over
 from prestomap.pipeline.job.load import JobLike, as_job
+from prestomap.pipeline.job.schema import check_output_url
 from prestomap.pipeline.progress import counted
 from prestomap.pipeline.stores.layers import Layer
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
@@ -75,6 +76,10 @@ def _sheets(maps: Finished, crs: str) -> list[cog.Sheet]:
 def _claim(maps: Finished, to: str | Path | None) -> tuple[Output, dict[str, list[str]]]:
     """The folder, and by CRS the layers that it has. It never mixes two versions of the maps."""
     own = f"export/{maps.period}"
+    try:
+        check_output_url(str(to))
+    except ValueError as error:
+        raise JobError(f"--to: {error}.") from None
     folder = Output(str(to) if "://" in str(to) else str(Path(to).resolve())) if to else maps.output.below(own)
     if (marker := folder.read_json(_MARKER) or {}).get("content") == maps.store.attributes["content"]:
         return folder, marker["layers"]

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from prestomap.stac.settings import Section
+from prestomap.stac.settings import Section, check_url
 
 
 def lower(value: Any) -> Any:
@@ -17,8 +17,16 @@ def switched(value: Any) -> Any:
     return {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off", "none") else value
 
 
+def _local(text: str) -> str:
+    if "://" in text and not text.startswith("file://"):
+        raise ValueError("this file cannot be read from a URL; download it, and give its path")
+    return text
+
+
 AnyCase = BeforeValidator(lower)
 Text = Annotated[str, Field(min_length=1)]
+PathOrUrl = Annotated[Text, AfterValidator(check_url)]
+LocalPath = Annotated[Text, AfterValidator(_local)]
 PrecisionField = Annotated[Literal["auto", "float32", "bfloat16"], AnyCase]
 
 

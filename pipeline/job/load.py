@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Job
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import public_site, redact
 
 JobLike = Job | str | Path
 
@@ -86,7 +86,7 @@ def _explain(errors: list[ErrorDetails]) -> Iterator[str]:
             problem = error["msg"].removeprefix("Value error, ")
             if error["type"] == "model_type":
                 problem = f"it should be a mapping with keys from {', '.join(_keys_at(list(error['loc'])))}"
-            value = error["input"]
+            value = public_site(error["input"]) if isinstance(error["input"], str) else error["input"]
             shown = (
                 ""
                 if isinstance(value, dict)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from prestomap.pipeline.job.fields import AnyCase, Names, Text, VectorFile, lower
+from prestomap.pipeline.job.fields import AnyCase, LocalPath, Names, PathOrUrl, Text, VectorFile, lower
 from prestomap.pipeline.job.period import MonthField, Period
 from prestomap.stac.months import Month
 
@@ -23,7 +23,7 @@ class Map(VectorFile):
         "classification"
     )
     method: Annotated[Literal["presto", "meteor"], AnyCase] = "presto"
-    labels: Text | None = None
+    labels: LocalPath | None = None
     column: Text | None = None
     classes: dict[str, Text | None] = {}
 
@@ -31,11 +31,11 @@ class Map(VectorFile):
     label_period: Period | None = None
     head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
     features: Annotated[Literal["auto", "embedding", "both"], AnyCase] = "auto"
-    fitted: Text | None = None
+    fitted: PathOrUrl | None = None
     smooth: float = Field(default=0, ge=0, le=200)
     tolerance: float | None = Field(default=None, gt=0)
 
-    weights: Text | None = None
+    weights: PathOrUrl | None = None
     month: MonthField | None = None
     before: Period | None = None
     after: Period | None = None

@@ -13,7 +13,16 @@ from pydantic import (
 )
 
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.job.fields import AnyCase, PrecisionField, Text, VectorFile, lower, switched
+from prestomap.pipeline.job.fields import (
+    AnyCase,
+    LocalPath,
+    PathOrUrl,
+    PrecisionField,
+    Text,
+    VectorFile,
+    lower,
+    switched,
+)
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.job.training import Metatrain, Pretrain, Samples
@@ -36,15 +45,21 @@ _RESERVED_NAMES = (
     *("x", "y", "time", "spatial_ref", "feature", "embedding", "embedding_scale", "embedding_model"),
     *("observed_months", "true_colour", "colour"),
 )
-_LAYER_SUFFIXES = (
+LAYER_SUFFIXES = (
     *("", "_probability", "_class", "_lower", "_upper", "_dissimilarity", "_applicable", "_model", "_unsmoothed"),
     *("_month", "_score", "_date"),
 )
 
 
+def check_output_url(url: str) -> None:
+    """An output's URL is printed and saved whole, so it may hold no credential."""
+    if "://" in url and re.search(r"\?|://.*:.*@", url):
+        raise ValueError("give the URL without a password or query, and put credentials in the environment")
+
+
 class Region(VectorFile):
     bbox: tuple[float, float, float, float] | None = None
-    file: Text | None = None
+    file: LocalPath | None = None
 
     @field_validator("bbox", mode="before")
     @classmethod
@@ -106,15 +121,15 @@ class Sources(Section):
 
 
 class Model(Section):
-    weights: Text = "presto"
+    weights: PathOrUrl = "presto"
 
 
 class Mask(Section):
     """Map only where a raster, the land cover or another job's map has one of `classes`."""
 
-    raster: Text | None = None
+    raster: PathOrUrl | None = None
     landcover: LandcoverSource | None = None
-    map: Text | None = None
+    map: PathOrUrl | None = None
     name: Text | None = None
     classes: tuple[str, ...] = ()
 
@@ -173,7 +188,7 @@ class Inference(Section):
 
 
 class Compute(Section):
-    address: Text | None = None
+    address: PathOrUrl | None = None
     workers: int | None = Field(default=None, ge=1)
     gpu: bool | None = None
     price: float = Field(default=0.04, ge=0)
@@ -219,7 +234,7 @@ class Job(Section):
         for name in maps:
             if not re.fullmatch(r"[^\W_][\w-]{0,63}", name):
                 raise ValueError(f"`{name}` cannot name a map; use up to 64 letters, digits, `_` and `-`")
-            if (own := {f"{name.lower()}{suffix}" for suffix in _LAYER_SUFFIXES}) & taken:
+            if (own := {f"{name.lower()}{suffix}" for suffix in LAYER_SUFFIXES}) & taken:
                 raise ValueError(
                     f"`{name}` clashes with `{min(own & taken)}`, a layer of the store or of another map; rename it"
                 )
@@ -231,6 +246,7 @@ class Job(Section):
     def _known_scheme(cls, output: str) -> str:
         if "://" in output and output.partition("://")[0] not in OBJECT_STORES:
             raise ValueError("give a folder, or an s3://, gs:// or az:// URL")
+        check_output_url(output)
         return output
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from prestomap.pipeline.job.fields import AnyCase, Names, PrecisionField, Text, switched
+from prestomap.pipeline.job.fields import AnyCase, LocalPath, Names, PathOrUrl, PrecisionField, Text, switched
 from prestomap.stac.settings import LandcoverSource, Section
 
 Strategy = Annotated[Literal["tokens", "groups", "steps", "contiguous"], AnyCase]
@@ -14,7 +14,7 @@ class Samples(Section):
     sites: int | None = Field(default=None, ge=2, le=200_000)
     site_size: int | None = Field(default=None, ge=8, le=2048)
     pixels: int = Field(default=2500, ge=1, le=100_000)
-    zones: Text | None = None
+    zones: LocalPath | None = None
     zone_column: Text | None = None
     landcover: LandcoverSource | None = LandcoverSource()
     validation: float = Field(default=0.1, gt=0, le=0.5)
@@ -41,7 +41,7 @@ class Training(Section):
 
 
 class Pretrain(Training):
-    start_from: Text | None = None
+    start_from: PathOrUrl | None = None
     width: int = Field(default=128, ge=16, le=1024, multiple_of=16)
     depth: int = Field(default=2, ge=1, le=24)
     decoder_depth: int = Field(default=2, ge=1, le=24)
@@ -62,7 +62,7 @@ class Pretrain(Training):
 
 
 class Metatrain(Training):
-    chips: Text | None = None
+    chips: LocalPath | None = None
     bands: Names = ()
     classes: Names = ()
     algorithm: Annotated[Literal["maml", "first-order", "protonet"], AnyCase] = "maml"

@@ -18,7 +18,7 @@ from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.read import read_labels
 from prestomap.pipeline.stages.plan import load_network, load_weights
 from prestomap.pipeline.stores.output import Output
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import public_url, redact
 from prestomap.stac.probe import probe
 
 _ATTEMPTS = 3
@@ -86,7 +86,7 @@ def _weights(job: Job) -> str:
     if (written := job.pretrain.start_from if job.model.weights == "pretrain" else job.model.weights) is None:
         return "none are needed: the job pre-trains its own from scratch"
     config = load_weights(job, written).config
-    return f"{written}: {config.depth} blocks of width {config.width}"
+    return f"{public_url(written)}: {config.depth} blocks of width {config.width}"
 
 
 def _ray(job: Job) -> str:
@@ -94,7 +94,7 @@ def _ray(job: Job) -> str:
         for _, outcome in cluster.tasks(_on_a_worker, [job]):
             if isinstance(outcome, BaseException):
                 raise JobError(
-                    f"A worker failed ({redact(outcome)}). Install this release on every node, and keep the sources "
+                    f"A worker failed ({outcome}). Install this release on every node, and keep the sources "
                     "and the output where all can reach them."
                 )
         resources = cluster.ray.cluster_resources()

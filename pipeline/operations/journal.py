@@ -13,7 +13,7 @@ from prestomap.pipeline import progress
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.stores.lock import BEAT_SECONDS, this_process
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import redact
 
 FOLDER = "runs"
 _PACKAGES = ("prestomap", "torch", "ray", "numpy", "zarr", "rasterio", "scikit-learn")

@@ -85,15 +85,6 @@ def build_cube(
     return Built(Reader.of(plan, arrays), masks, stage.outcome)
 
 
-def drop_other_months(plan: Plan, built: Built) -> None:
-    """For `keep: period`, once the job has all that it needs from them."""
-    if plan.job.cube.keep == "period":
-        cube = Cube(plan.output)
-        for arrays in built.reader.cube.values():
-            cube.keep_only(arrays.frame, plan.units.months)
-        cube.describe()
-
-
 def pixel_digests(plan: Plan) -> Digests:
     digests = Digests(plan.grid)
     for block in plan.grid.blocks:

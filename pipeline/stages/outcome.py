@@ -8,7 +8,7 @@ from prestomap.pipeline.errors import BAD_INPUT
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.progress import Tally
 from prestomap.stac.errors import ReadError
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import redact
 
 _FAILURES_KEPT = 200
 

@@ -1,6 +1,8 @@
 """Plan: check all that can be checked, cut the region into tiles, and search the sources."""
 
 import logging
+import os
+import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +21,7 @@ from prestomap.pipeline.stages import search
 from prestomap.pipeline.stages.units import Units
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.stac.months import Month
-from prestomap.stac.network import redact
+from prestomap.stac.privacy import public_site, public_url, redact
 
 if TYPE_CHECKING:
     from prestomap.models.heads.head import Head
@@ -113,9 +115,12 @@ def load_weights(job: Job, written: str) -> "Weights":
     if written == "presto":
         return Weights.published()
     location = job.locate(written)
-    weights = Weights.from_bytes(read_file(location), location) if "://" in location else Weights.load(Path(location))
+    if "://" in location:
+        weights = Weights.from_bytes(read_file(location), public_url(location))
+    else:
+        weights = Weights.load(Path(location))
     if not weights.trained:
-        log.warning("%s is an untrained encoder. For real maps, use `weights: presto`.", written)
+        log.warning("%s is an untrained encoder. For real maps, use `weights: presto`.", public_url(written))
     return weights
 
 
@@ -130,13 +135,13 @@ def load_network(job: Job, name: str) -> "MeteorWeights":
             "train on this job's land cover."
         )
     where = job.locate(written)
-    return for_map(
-        MeteorWeights.from_bytes(read_file(where), where) if "://" in where else MeteorWeights.load(where), name, job
-    )
+    if "://" in where:
+        return for_map(MeteorWeights.from_bytes(read_file(where), public_url(where)), name, job)
+    return for_map(MeteorWeights.load(where), name, job)
 
 
 def read_file(location: str) -> bytes:
-    folder, _, name = location.rpartition("/")
+    folder, name = posixpath.split(location) if "://" in location else os.path.split(location)
     if (content := Output(folder).read(name)) is None:
         raise JobError(f"There is no file at {location}. Relative paths start at the job file.")
     return content
@@ -145,7 +150,7 @@ def read_file(location: str) -> bytes:
 def _read_head(location: str, name: str) -> "Head":
     from prestomap.models.heads.head import Head
 
-    if "inputs" not in (head := Head.from_bytes(read_file(location), location)).about:
+    if "inputs" not in (head := Head.from_bytes(read_file(location), public_url(location))).about:
         raise JobError(f"maps.{name}: {location} was not fitted by a job. Name a file from an output's heads/.")
     return head
 
@@ -200,7 +205,11 @@ def _check_same_grid(output: Output, grid: Grid) -> None:
         )
 
 
-def _without_secrets(value: Any) -> Any:
+def _without_secrets(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(entry) for key, entry in value.items()}
-    return redact(value) if isinstance(value, str) and "://" in value else value
+        return {public_url(name): _without_secrets(entry, name) for name, entry in value.items()}
+    if not isinstance(value, str):
+        return value
+    if key in ("catalog", "zarr", "pattern"):
+        return public_site(value)
+    return redact(value) if key == "title" else public_url(value)

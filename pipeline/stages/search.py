@@ -1,5 +1,6 @@
 """Search the job's sources block by block, and keep the results in `plan/`."""
 
+import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.stac import footprint, inventory
 from prestomap.stac.bands import Kind
 from prestomap.stac.months import Month
+from prestomap.stac.privacy import path_segments, public_site
 from prestomap.stac.scene import Inventory
 from prestomap.stac.settings import Source
 
@@ -33,6 +35,8 @@ _STATE = "plan/search.json"
 _FRESH = timedelta(days=1)
 _IDS_SHOWN = 3
 _AT_ONCE = 4
+# Raised when a saved search of an earlier release must not be used again.
+_VERSION = 2
 
 
 @dataclass
@@ -42,23 +46,42 @@ class Searches:
     """
 
     output: Output
+    sources: Mapping[Kind, Source]
     found: dict[Kind, dict[str, Any]] = field(default_factory=dict)
     _unsaved: dict[str, Inventory] = field(default_factory=dict)
 
     def load(self, kind: Kind, block: Block | None = None) -> Inventory:
         name = _file(kind, block)
-        return self._unsaved.get(name) or Inventory.model_validate(self.output.read_json(name))
+        if name in self._unsaved:
+            return self._unsaved[name]
+        segments = {placeholder: segment for segment, placeholder in self._placeholders(kind).items()}
+        return Inventory.model_validate(_with_segments(self.output.read_json(name), segments))
 
     def save(self, found: Inventory, block: Block | None) -> None:
         name = _file(found.kind, block)
-        self.output.write(name, found.model_dump_json().encode())
+        saved = _with_segments(found.model_dump(mode="json"), self._placeholders(found.kind))
+        self.output.write(name, json.dumps(saved, separators=(",", ":")).encode())
         if any(asset.private_href for scene in found.scenes for asset in scene.assets.values()):
             self._unsaved[name] = found
+
+    def _placeholders(self, kind: Kind) -> dict[str, str]:
+        """A private catalogue's path may hold a key. Saved hrefs refer to its parts, which the job file has."""
+        segments = path_segments(self.sources[kind].location or "")
+        return {segment: f"<{index}>" for index, segment in enumerate(segments)}
 
     def mark_built(self, whole: bool) -> None:
         """The next run is to look for new scenes. After a failure, so is any other command."""
         state = self.output.read_json(_STATE)
         self.output.write_json(_STATE, state | {"built": True, "reusable": state["reusable"] and whole})
+
+
+def _with_segments(saved: Any, replacements: Mapping[str, str]) -> Any:
+    """An inventory's JSON, with some parts of its hrefs' paths replaced."""
+    if replacements:
+        for scene in saved["scenes"]:
+            for asset in scene["assets"].values():
+                asset["href"] = "/".join(replacements.get(part, part) for part in asset["href"].split("/"))
+    return saved
 
 
 def search(
@@ -71,9 +94,9 @@ def search(
     sources, period = job.located_sources(), job.period.each_month
     settings = {kind: source.model_dump() for kind, source in sources.items()}
     further = {name: sorted(months) for name, months in label_months.items()}
-    question = fingerprint(settings, str(job.period), grid.region.wkb_hex, grid.size, grid.epsg, further)
+    question = fingerprint(_VERSION, settings, str(job.period), grid.region.wkb_hex, grid.size, grid.epsg, further)
     state = output.read_json(_STATE) or {}
-    searches = Searches(output, state.get("found", {}))
+    searches = Searches(output, sources, state.get("found", {}))
     if refresh != "always" and state.get("question") == question and state["reusable"]:
         fresh = datetime.now(UTC) - datetime.fromisoformat(state["time"]) < _FRESH
         if (refresh == "never") if state["built"] else fresh:
@@ -84,8 +107,8 @@ def search(
         months = sorted({*period, *extra})
         found = inventory.search(source, _area(source.kind, block, grid), months, job.network)
         found = found.model_copy(update={"settings": fingerprint(source.model_dump(exclude={"exclude"}))})
-        if in_use and (before := output.read_json(_file(source.kind, block))):
-            found = _with_vanished(found, Inventory.model_validate(before), months, source)
+        if in_use and output.exists(_file(source.kind, block)):
+            found = _with_vanished(found, searches.load(source.kind, block), months, source)
         searches.save(found, block)
         return found
 
@@ -96,7 +119,7 @@ def search(
         searches.found = {}
         for kind, source in sources.items():
             blocks: list[Block | None] = [None] if kind == "weather" else list(grid.blocks)
-            summary = _Summary(source, period)
+            summary = _Summary(source, period, set().union(*label_months.values()))
             for start in range(0, len(blocks), _AT_ONCE):
                 some = blocks[start : start + _AT_ONCE]
                 for block, found in zip(some, pool.map(partial(one, source), some), strict=True):
@@ -112,7 +135,8 @@ def _with_vanished(found: Inventory, before: Inventory, months: Sequence[Month],
     """Scenes that have left the catalogue stay listed while their month has no new ones, so that it is not made again
     from less.
     """
-    if (before.settings, before.origin) != (found.settings, found.origin) or found.kind in inventory.TIMELESS:
+    origin = " ".join(public_site(word) for word in before.origin.split(" "))  # Format 1 has the whole URL.
+    if (before.settings, origin) != (found.settings, found.origin) or found.kind in inventory.TIMELESS:
         return found
     now, earlier = (
         {(scene.month, scene.id, *scene.assets): scene for scene in each.scenes} for each in (found, before)
@@ -158,8 +182,10 @@ def _file(kind: Kind, block: Block | None) -> str:
 class _Summary:
     """What the searches of one source came to, in memory that does not grow with the region."""
 
-    def __init__(self, source: Source, period: Sequence[Month]) -> None:
-        self.source, self.period = source, period
+    def __init__(self, source: Source, period: Sequence[Month], label_months: Collection[Month]) -> None:
+        self.source = source
+        self.period = period
+        self.empty_label_months = set() if source.kind in inventory.TIMELESS else set(label_months)
         self.months: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.examples: defaultdict[str, list[str]] = defaultdict(list)
@@ -168,6 +194,7 @@ class _Summary:
 
     def add(self, found: Inventory, block: Block | None) -> None:
         self.origin = found.origin
+        self.empty_label_months -= {scene.month for scene in found.scenes}
         scenes = [scene for scene in found.scenes if found.kind in inventory.TIMELESS or scene.month in self.period]
         if found.kind == "weather":  # A month needs both of its variables.
             held = Counter(month for month, _ in {(scene.month, name) for scene in scenes for name in scene.assets})
@@ -197,6 +224,7 @@ class _Summary:
             "scenes": self.months.total(),
             "passes": round(self.tile_passes / len(grid), 1),
             "empty_months": lacking,
+            "empty_label_months": [str(month) for month in sorted(self.empty_label_months)],
             "left_out": {
                 reason: {"count": count, "examples": self.examples[reason]} for reason, count in self.reasons.items()
             },
@@ -213,9 +241,10 @@ def report(found: Mapping[Kind, Mapping[str, Any]]) -> None:
             summary["origin"],
         )
         if summary["empty_months"]:
-            log.warning(
-                "%s has nothing for %s. The model masks those months.", kind, ", ".join(summary["empty_months"])
-            )
+            log.warning("%s has nothing for %s. Heads learn without it.", kind, ", ".join(summary["empty_months"]))
+        if summary["empty_label_months"]:
+            months = ", ".join(summary["empty_label_months"])
+            log.warning("%s has nothing for %s, in the labels' period. Heads map without it.", kind, months)
         for reason, items in summary["left_out"].items():
             level = logging.INFO if reason in inventory.ROUTINE_REASONS else logging.WARNING
             more = ", and more in plan/" if items["count"] > _IDS_SHOWN else ""

@@ -230,7 +230,7 @@ class Units:
         """Each local source's folder, and how the job file writes it."""
         spellings = {}
         for kind, source in self.job.sources.active().items():
-            written = next(filter(None, (getattr(source, key, None) for key in ("catalog", "zarr", "pattern"))), "://")
+            written = source.location or "://"
             if "://" not in written:
                 spellings[kind] = posixpath.dirname(self.job.locate(written)) + "/", f"{written}/../"
         return spellings

@@ -72,6 +72,13 @@ class Cube(Store):
                     self.create(frame, layer)
         return frame
 
+    def held_months(self, frame: Frame) -> list[Month]:
+        """The months of a zone's time axis that have any record of being read."""
+        axis = frame.first.onwards(frame.months) if frame.first else ()
+        zone = frame.extent.zone.name
+        recorded = {name for kind in LAYERS for name in self.output.children(f"records/cube/{kind}/{zone}")}
+        return [month for month in axis if str(month) in recorded]
+
     def keep_only(self, frame: Frame, months: Sequence[Month]) -> None:
         """Delete every other month. It keeps its place on the time axis, since closing the gap would move every
         shard.

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from prestomap.stac.bands import WEATHER
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.months import Month
-from prestomap.stac.network import redact
 from prestomap.stac.raster import Pixels, Target, read_nearest
 from prestomap.stac.remote_zarr import open_zarr
 from prestomap.stac.scene import Axes, Scene
@@ -96,7 +95,7 @@ def _steps(
                 time=steps[start : start + block], latitude=rows, longitude=columns % len(longitude)
             ).values
         except (OSError, RuntimeError, ValueError) as error:  # What codecs raise for a damaged chunk.
-            raise ReadError(f"{asset.href} cannot be read: {redact(error)}") from None
+            raise ReadError(f"{asset.href} cannot be read: {error}") from None
         if variable == "total_precipitation" and _runs_up_daily(numbers, scene.step_days or 1):
             raise guards.implausible(
                 "weather",

@@ -69,10 +69,14 @@ def test_the_ray_job_has_valid_unprivileged_pods_behind_a_token():
         assert group["template"]["spec"]["securityContext"]["runAsNonRoot"]
 
 
-def test_the_launchers_file_is_valid_and_opens_only_ssh():
+def test_the_launchers_file_is_valid_and_leaves_ray_no_port_to_open(monkeypatch):
+    """Any security group that Ray makes lets the whole world reach SSH."""
+    from ray.autoscaler._private.aws import config as aws
+
     config = yaml.safe_load((DEPLOY / "cluster.yaml").read_text())
     jsonschema.validate(config, json.loads((resources.files("ray") / "autoscaler/ray-schema.json").read_text()))
-    assert [rule["ToPort"] for rule in config["provider"]["security_group"]["IpPermissions"]] == [22]
+    monkeypatch.setattr(aws, "_upsert_security_groups", lambda _, types: pytest.fail(f"Ray makes a group for {types}"))
+    aws._configure_security_group(config)
     assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
 
 
