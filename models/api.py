@@ -1,5 +1,6 @@
 """Presto for series and images that you already have."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,20 +9,28 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from prestomap.models import gaps
 from prestomap.models.errors import ModelError
+from prestomap.models.gap_plan import GapPlan
 from prestomap.models.heads.blocks import Blocks
 from prestomap.models.heads.estimators import Task
-from prestomap.models.heads.features import Features, series_features
+from prestomap.models.heads.features import Features, sample_features
 from prestomap.models.heads.finetune import finetune
 from prestomap.models.heads.head import Head
-from prestomap.models.heads.selection import FeatureSet, Kind, Training, fit_head
+from prestomap.models.heads.portions import Batch, Samples, unlearnt, views_of
+from prestomap.models.heads.selection import FeatureSet, Kind, learn
+from prestomap.models.heads.targets import Priors, encode_targets, land_of
+from prestomap.models.heads.training import Training
+from prestomap.models.heads.validation import conclude
 from prestomap.models.modules import Precision, usable
 from prestomap.models.presto.embed import Embedder
 from prestomap.models.presto.weights import Weights
-from prestomap.models.series import Images, Series
+from prestomap.models.series import Images
 
-Samples = Series | Images
 HeadKind = Kind | Literal["finetune"]
+
+# In so many samples, what all of them lack is no longer chance.
+_A_DATASET = 20
 
 
 class Presto:
@@ -32,12 +41,20 @@ class Presto:
     ) -> None:
         if not isinstance(weights, Weights):
             weights = Weights.published() if weights == "presto" else Weights.load(Path(weights))
-        self.weights, self.precision, self.device = weights, precision, usable(device)
-        self._embed = Embedder(weights, precision, device)
+        self.weights = weights
+        self.precision = precision
+        self.device = usable(device)
+        self.embedder = Embedder(weights, precision, device)
+        self._finetuned: dict[int, tuple[Weights, Embedder]] = {}
 
-    def embed(self, samples: Samples) -> Features:
+    def embed(self, samples: Samples, finetuned: Weights | None = None) -> Features:
         """(pixel, width); or for images (image, 2 x width), the mean and then the deviation over their pixels."""
-        return samples.pool(self._embed(samples.series)) if isinstance(samples, Images) else self._embed(samples)
+        embedder = self.embedder
+        if finetuned:
+            if id(finetuned) not in self._finetuned:  # The weights are kept too, so that their id stays theirs.
+                self._finetuned[id(finetuned)] = finetuned, Embedder(finetuned, self.precision, self.device)
+            embedder = self._finetuned[id(finetuned)][1]
+        return samples.pool(embedder(samples.series)) if isinstance(samples, Images) else embedder(samples)
 
     def fit(
         self,
@@ -49,13 +66,20 @@ class Presto:
         features: FeatureSet = "auto",
         groups: ArrayLike | None = None,
         classes: Sequence[str] | None = None,
+        priors: Priors = "labels",
+        areas: ArrayLike | None = None,
+        like: Samples | GapPlan | None = None,
         seed: int = 0,
         assess: bool = True,
     ) -> "Predictor":
-        """`labels` has a class or a number for each sample; for `multilabel`, a row of 0 and 1 in the order of
-        `classes`.
+        """Fit a head.
 
-        Samples that share a value in `groups`, such as the pixels of one field, stay in one fold.
+        Args:
+            labels: A class or a number for each sample; for `multilabel`, a row of 0 and 1 in the order of `classes`.
+            groups: Samples that share a value, such as the pixels of one field, stay in one fold.
+            priors: The classes' shares of what is to be predicted: as among the `labels`, `equal`, or by name.
+            areas: The land that each sample stands for, where that differs.
+            like: A random sample of what is to be predicted. The head is fitted and scored with its gaps.
         """
         names, targets = encode_targets(np.asarray(labels), task, classes)
         if len(targets) != len(samples) or (groups is not None and len(np.asarray(groups)) != len(samples)):
@@ -63,17 +87,28 @@ class Presto:
                 f"There are {len(samples)} samples, so give as many labels and groups, not {len(targets)}."
             )
         blocks = Blocks.of(samples.latlon, None if groups is None else np.asarray(groups))
-        training = Training(task, names, self.embed(samples), _beside(samples), targets, blocks)
-        if head == "finetune":
-            pixels = samples.series if isinstance(samples, Images) else samples
-            fitted = finetune(self.weights, pixels, training, seed, assess, self.precision, self.device)
-        else:
-            fitted = fit_head(training, head, features, seed, assess)
+        land = land_of(task, names, targets, areas, priors)
+        cells = gaps.observed(samples)
+        if not isinstance(like, GapPlan):
+            strata = targets.argmax(1) if task == "classification" else None
+            like = GapPlan.of(cells, cells if like is None else gaps.observed(like), strata)
+
+        parts = []
+        for part in like.parts:
+            examples, view = part.examples(samples, seed)
+            training = Training(task, names, self.embed(examples), sample_features(examples), targets, blocks, land)
+            if head == "finetune":
+                pixels = examples.series if isinstance(examples, Images) else examples
+                learnt = finetune(self.weights, pixels, training, seed, assess, self.precision, self.device)
+            else:
+                learnt = learn(training, head, features, seed, assess)
+            parts.append(replace(learnt, head=replace(learnt.head, view=view)))
+        fitted = conclude(parts, [part.share for part in like.parts], seed)
+
         given = np.asarray(labels).dtype
         ties = {
             "encoder": self.weights.fingerprint(),
             "calendar": _calendar(samples),
-            "channels": np.flatnonzero(_seen(samples).any(0)).tolist(),
             "label_type": given.name if given.kind in "iuf" and task == "classification" else "str",
         }
         return Predictor(self, replace(fitted, about=fitted.about | ties))
@@ -89,27 +124,51 @@ class Predictor:
     def outputs(self, samples: Samples) -> Features:
         """(sample, class) probabilities in the order of `head.classes`, or (sample, 1) values.
 
-        They are NaN for a sample that has none of the bands that the head was fitted on.
+        They are NaN for a sample that has none of the bands that the head was fitted on, or a long gap that none of
+        its examples had. If most samples have such a gap, they are refused.
         """
-        if (fitted := self.head.about["calendar"]) and _calendar(samples) != fitted:
-            months = [month + 1 for month in fitted]
-            raise ModelError(f"This head was fitted on series of the months {months}. Give it those, or fit another.")
-        presto = (
-            Presto(self.head.encoder, self.presto.precision, self.presto.device) if self.head.encoder else self.presto
-        )
-        outputs = self.head.predict(presto.embed(samples), _beside(samples))
-        if channels := self.head.about["channels"]:
-            outputs[~_seen(samples)[:, channels].any(1)] = np.nan
+        batch = Batch(samples)
+        self._check_months(batch)
+        refused = self._check_gaps(batch)
+        outputs = batch.outputs(self.head, self.presto.embed)
+        outputs[refused] = np.nan
         return outputs
 
     def predict(self, samples: Samples) -> NDArray[Any]:
         """Class names, values, or for `multilabel` (sample, class) booleans. Those without outputs are masked."""
         outputs = self.outputs(samples)
-        found: NDArray[Any] = outputs > 0.5 if self.head.task == "multilabel" else outputs[:, 0]
+        found: NDArray[Any] = outputs[:, 0] if self.head.task == "regression" else self.head.decide(outputs)
         if self.head.task == "classification":
-            found = np.array(self.head.classes).astype(self.head.about["label_type"])[outputs.argmax(1)]
+            found = np.array(self.head.classes).astype(self.head.about["label_type"])[found.argmax(1)]
         unknown = np.isnan(outputs if found.ndim == 2 else outputs[:, 0])
         return np.ma.masked_array(found, unknown) if unknown.any() else found
+
+    def _check_months(self, batch: Batch) -> None:
+        fitted = self.head.about["calendar"]
+        if fitted and _calendar(batch.samples) != fitted:
+            months = [month + 1 for month in fitted]
+            raise ModelError(f"This head was fitted on series of the months {months}. Give it those, or fit another.")
+        if self.head.view and self.head.view.visible.shape != batch.cells.shape[:2]:
+            steps = self.head.view.visible.shape[1]
+            raise ModelError(f"This head was fitted on series of {steps} steps. Give it those, or fit another.")
+
+    def _check_gaps(self, batch: Batch) -> NDArray[np.bool_]:
+        """The samples that are to have no outputs, as they lack too much."""
+        visible = views_of(self.head, batch.cells.shape[1])[0].visible
+        predicted = gaps.has_any(batch.cells, gaps.telling(visible))
+        never_learnt = unlearnt(self.head, batch.cells, 0)
+        many = predicted.sum() >= _A_DATASET
+        lacking = (unlearnt(self.head, batch.cells) if many else never_learnt)[..., predicted]
+        remedy = "Add what they lack, or fit a head with their gaps: `presto.fit(..., like=samples)`."
+        if lacking.any((0, 1)).sum() > predicted.sum() / 2:
+            raise ModelError(
+                f"Most samples lack {_named(gaps.anywhere(lacking))}, which this head was fitted with. {remedy}"
+            )
+        absent = visible & ~batch.cells.any(-1)
+        if many and absent.any():
+            warnings.warn(f"No sample has {_named(absent)}, which this head was fitted with. {remedy}", stacklevel=3)
+        # A head of format 1 does not record its examples' gaps.
+        return np.asarray(never_learnt.any((0, 1)) & (self.head.view is not None))
 
     def save(self, path: str | Path) -> None:
         Path(path).write_bytes(self.head.to_bytes())
@@ -122,39 +181,12 @@ class Predictor:
         return cls(presto, head)
 
 
-def encode_targets(
-    labels: NDArray[Any], task: Task, classes: Sequence[str] | None = None
-) -> tuple[tuple[str, ...], Features]:
-    """The classes, and (sample, output) targets."""
-    if task not in ("classification", "multilabel", "regression"):
-        raise ModelError(f"task is {task!r}. Use classification, multilabel or regression.")
-    if labels.ndim != (2 if task == "multilabel" else 1):
-        raise ModelError(f"labels has shape {labels.shape}. Give one for each sample, or for `multilabel` a row.")
-    if (task != "classification" and labels.dtype.kind not in "biuf") or (
-        labels.dtype.kind == "f" and not np.isfinite(labels).all()
-    ):
-        raise ModelError(f"labels holds NaN or text, which a {task} cannot learn. Leave those samples out.")
-    if task == "regression":
-        return (), labels[:, None].astype(np.float32)
-    if task == "multilabel":
-        return tuple(classes or map(str, range(labels.shape[1]))), (labels > 0).astype(np.float32)
-    if labels.dtype.kind == "f" and (labels % 1).any():
-        raise ModelError('labels holds fractions. To learn values, give task="regression".')
-    names = tuple(classes or map(str, np.unique(labels)))
-    targets = (labels.astype(str)[:, None] == np.array(names)).astype(np.float32)
-    if len(names) < 2 or not targets.any(1).all():
-        raise ModelError(f"The classes are {', '.join(names)}. Give at least two, and one for every label.")
-    return names, targets
-
-
-def _beside(samples: Samples) -> Features:
-    return samples.pool(series_features(samples.series)) if isinstance(samples, Images) else series_features(samples)
-
-
-def _seen(samples: Samples) -> NDArray[np.bool_]:
-    """(sample, channel): whether it has any value."""
-    series = samples.series if isinstance(samples, Images) else samples
-    return np.asarray(np.isfinite(series.values).reshape(len(samples), -1, series.values.shape[2]).any(1))
+def _named(cells: gaps.Cells) -> str:
+    """Some (channel, step) cells, in words."""
+    channels = ", ".join(np.array(gaps.INPUTS)[cells.any(1)])
+    if cells.any(0).all():
+        return channels
+    return f"{channels} at the steps {(np.flatnonzero(cells.any(0)) + 1).tolist()}"
 
 
 def _calendar(samples: Samples) -> list[int] | None:

@@ -1,6 +1,7 @@
 """Users' own arrays and datasets as `Series` and `Images`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 _SPELLINGS = {name.lower(): name for name in (*CHANNELS, "landcover")} | {f"b{band[2]}": band for band in OPTICAL[:7]}
+_REGRID = "The dataset seems to be merged from two grids. Put all on one first, as with `sel(..., method='nearest')`."
 # Where the median of a channel must lie if it is in the right unit.
 _UNITS = {
     **dict.fromkeys(OPTICAL, (-0.05, 3, "reflectance, 0 to 1")),
@@ -74,24 +76,44 @@ def series_from_xarray(dataset: "xr.Dataset") -> Series:
             f"It has {', '.join(map(str, dataset.variables))}."
         )
     dataset = dataset if "time" in dataset.dims else dataset.expand_dims("time")
-    sizes = {dim: size for name in names for dim, size in dataset[name].sizes.items() if dim != "time"}
+    sizes = _one_grid(dataset, names)
 
     def flat(name: str) -> NDArray[Any]:
         timed = {"time": dataset.sizes["time"]} if "time" in dataset[name].dims else {}
         variable: Any = dataset[name].variable
         return np.asarray(variable.set_dims(sizes | timed)).reshape(-1, *timed.values())
 
-    if pair := next(
-        (pair for pair in (("lat", "lon"), ("latitude", "longitude")) if set(pair) <= set(dataset.variables)), None
-    ):
-        lat, lon = map(flat, pair)
+    on_the_grid = {name for name, variable in dataset.variables.items() if set(variable.dims) <= sizes.keys()}
+    pairs = [pair for pair in (("lat", "lon"), ("latitude", "longitude")) if set(pair) <= on_the_grid]
+    if pairs:
+        lat, lon = map(flat, pairs[0])
     elif {"x", "y", "spatial_ref"} <= set(dataset.variables):
         lon, lat = pyproj.Transformer.from_crs(
             pyproj.CRS.from_cf(dataset["spatial_ref"].attrs), 4326, always_xy=True
         ).transform(flat("x"), flat("y"))
     else:
         raise ModelError("The dataset has no location. Give it `lat` and `lon`, or `x` and `y` with a CRS.")
-    return series_from_arrays({name: flat(name) for name in names}, dataset["time"].values, np.column_stack([lat, lon]))
+    bands = {name: flat(name) for name in names}
+    _check_same_places(bands)
+    return series_from_arrays(bands, dataset["time"].values, np.column_stack([lat, lon]))
+
+
+def _one_grid(dataset: "xr.Dataset", names: list[str]) -> dict[Hashable, int]:
+    """The dimensions besides `time`. A variable may lack some, but have no others."""
+    widest = max(names, key=lambda name: len(set(dataset[name].dims) - {"time"}))
+    sizes = {dim: size for dim, size in dataset[widest].sizes.items() if dim != "time"}
+    for name in names:
+        if not set(dataset[name].dims) <= {"time", *sizes}:
+            raise ModelError(f"{widest} is on {dataset[widest].dims} and {name} on {dataset[name].dims}. {_REGRID}")
+    return sizes
+
+
+def _check_same_places(bands: Mapping[str, NDArray[Any]]) -> None:
+    """Merging two grids whose dimensions have the same names gives places that each have only one grid's values."""
+    known = {name: np.isfinite(band).reshape(len(band), -1).any(1) for name, band in bands.items()}
+    for one, other in combinations([name for name in known if known[name].any()], 2):
+        if not (known[one] & known[other]).any():
+            raise ModelError(f"No place has both {one} and {other}. {_REGRID}")
 
 
 def images_from_arrays(bands: Mapping[str, ArrayLike], months: ArrayLike, latlon: ArrayLike, pool: int = 1) -> Images:

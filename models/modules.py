@@ -1,5 +1,6 @@
 """What every torch model here needs: seeds, precision, and weights as plain arrays."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +19,15 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
-    if precision != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[precision]
+    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32.
+
+    `PRESTOMAP_PRECISION` says what `auto` is, for results that must not depend on the machine.
+    """
+    chosen = os.environ.get("PRESTOMAP_PRECISION", "auto") if precision == "auto" else precision
+    if chosen not in ("auto", "float32", "bfloat16"):
+        raise ModelError(f"The precision is {chosen!r}. Use auto, float32 or bfloat16, in PRESTOMAP_PRECISION too.")
+    if chosen != "auto":
+        return torch.float32 if chosen == "float32" else torch.bfloat16
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

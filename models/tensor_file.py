@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from prestomap.models.errors import ModelError
 
-FORMAT_VERSION = 1
+# The format of each kind of file that is not 1. An earlier release would misread these, and so must refuse them.
+_FORMATS = {"head": 2, "student": 2, "adapted network": 2}
 _KEY = "prestomap"
 
 Arrays = dict[str, NDArray[Any]]
 
 
 def pack(kind: str, arrays: Mapping[str, NDArray[Any]], description: Mapping[str, Any]) -> bytes:
-    header = json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **description}, sort_keys=True)
+    header = json.dumps({"kind": kind, "format_version": _FORMATS.get(kind, 1), **description}, sort_keys=True)
     return safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in arrays.items()}, {_KEY: header})
 
 
@@ -32,8 +33,10 @@ def unpack(kind: str, content: bytes, name: str) -> tuple[Arrays, dict[str, Any]
         raise ModelError(f"{name} is damaged, or is not a prestomap {kind} ({error}). Replace the file.") from error
     if (found := description.pop("kind")) != kind:
         raise ModelError(f"{name} holds a {found}, where the {kind} was expected. Name another file.")
-    if (version := description.pop("format_version")) > FORMAT_VERSION:
-        raise ModelError(f"{name} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade prestomap.")
+    version = description.pop("format_version")
+    newest = _FORMATS.get(kind, 1)
+    if version > newest:
+        raise ModelError(f"{name} has format {version}, and this release reads {newest}. Upgrade prestomap.")
     return arrays, description
 
 

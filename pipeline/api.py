@@ -222,6 +222,17 @@ class _Stages:
         make_maps(self.plan, self.cube, heads, adapted, self.cluster, outcome := self.run.outcome("map"))
         if outcome.failed:
             self.plan.units.searches.mark_built(whole=False)
+        elif self.job.maps:
+            outcome.details["headlines"] = self._headlines()
+
+    def _headlines(self) -> dict[str, str]:
+        from prestomap.pipeline.assessment.census import census
+        from prestomap.pipeline.finished import Finished
+        from prestomap.pipeline.reporting.headlines import headline
+
+        maps = Finished.of_plan(self.plan)
+        areas = census(maps, self.cluster)
+        return {name: str(headline(name, maps, areas)) for name in self.job.maps}
 
     def trim_cube(self) -> None:
         """The last step of a run, so that one that fails deletes nothing."""

@@ -15,8 +15,9 @@ from prestomap.pipeline.grid import Grid, Tile, tiles_across_sheet
 from prestomap.pipeline.job.region import read_region
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.progress import tally
-from prestomap.pipeline.stages.fit import adapted_file, head_file
 from prestomap.pipeline.stages.outcome import cause_of
+from prestomap.pipeline.stages.plan import Plan
+from prestomap.pipeline.stores.heads import adapted_file, head_file, read_places
 from prestomap.pipeline.stores.maps import MAPS, store_name
 from prestomap.pipeline.stores.output import Output
 from prestomap.pipeline.stores.reading import MapStore
@@ -48,6 +49,11 @@ class Finished:
         grid = Grid(read_region(job), extent.size, extent.zone.epsg if extent.zone.sole else None)
         return cls(job, output, grid, store)
 
+    @classmethod
+    def of_plan(cls, plan: Plan) -> "Finished":
+        """Those that a run has just brought up to date."""
+        return cls(plan.job, plan.output, plan.grid, MapStore.open(plan.output.below(MAPS)))
+
     @property
     def period(self) -> str:
         return str(self.store.attributes["period"])
@@ -71,6 +77,11 @@ class Finished:
                 if saved["about"]["fingerprint"] == self.store.attributes["heads"][name]:
                     return kind, arrays, saved
         raise JobError(f"The map {name} is not that of its present head. Run `prestomap map` first.")
+
+    def places(self, name: str) -> tensor_file.Arrays:
+        """What is kept apart from a map's model: see `write_places`. A model of format 1 holds it itself."""
+        _, arrays, saved = self.model(name)
+        return tensor_file.below("extras", arrays) | read_places(self.output, saved["about"]["fingerprint"])
 
     @cached_property
     def windows(self) -> list[Tile]:

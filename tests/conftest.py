@@ -15,6 +15,9 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# No result is to depend on the CPU. Set it to bfloat16 or auto to run the same tests in that precision.
+os.environ.setdefault("PRESTOMAP_PRECISION", "float32")
+
 _offline = True
 
 

@@ -15,9 +15,10 @@ _METRES_PER_DEGREE = 111_320
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each sample's block, counted from 0, and the side of a block."""
+    """Each sample's block and group, both counted from 0, and the side of a block."""
 
     index: NDArray[np.intp]
+    groups: NDArray[np.intp]
     metres: int
 
     @classmethod
@@ -34,7 +35,7 @@ class Blocks:
             index = np.unique(row * 2**20 + column, return_inverse=True)[1]
             if index.max() + 1 >= _WANTED_BLOCKS:
                 break
-        return cls(index[group], metres)
+        return cls(index[group], group, metres)
 
     def __len__(self) -> int:
         return int(self.index.max()) + 1

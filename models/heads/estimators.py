@@ -17,6 +17,7 @@ Task = Literal["classification", "multilabel", "regression"]
 # the labels would otherwise decide the whole prediction wherever it does vary.
 REACH = 8.0
 NEIGHBOURS = 5
+TREES = 100
 _MOST_LEAVES = 4096
 
 

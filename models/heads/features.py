@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.models.series import OPTICAL, RADAR, TERRAIN, Series
+from prestomap.models.series import OPTICAL, RADAR, TERRAIN, Images, Series
 
 Features = NDArray[np.float32]
 
@@ -22,6 +22,11 @@ def series_features(series: Series) -> Features:
     bridge_gaps(by_step)
     features[-len(TERRAIN) :] = series.values[:, 0, -len(TERRAIN) :].T
     return features.T
+
+
+def sample_features(samples: Series | Images) -> Features:
+    """`series_features`; for images, their mean and deviation over the pixels."""
+    return samples.pool(series_features(samples.series)) if isinstance(samples, Images) else series_features(samples)
 
 
 def bridge_gaps(values: Features) -> None:

@@ -1,7 +1,6 @@
 """Fine-tune the whole encoder with a linear layer, stopping early on held-out places."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,11 @@ from torch.nn import functional
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from prestomap.models.errors import ModelError
-from prestomap.models.heads.blocks import FEWEST_BLOCKS, FOLDS
+from prestomap.models.heads.blocks import FOLDS
 from prestomap.models.heads.estimators import Linear, Scaler, activate
 from prestomap.models.heads.features import Features
 from prestomap.models.heads.head import Head, Member
-from prestomap.models.heads.selection import Training, too_few_blocks, with_assessment
+from prestomap.models.heads.training import Learnt, Training, Unseen
 from prestomap.models.modules import Precision, arrays_of, mixed
 from prestomap.models.presto.objective import adamw
 from prestomap.models.presto.tokens import Inputs
@@ -58,35 +57,46 @@ def finetune(
     assess: bool = True,
     precision: Precision = "auto",
     device: str = "cpu",
-) -> Head:
+) -> Learnt:
     """`series` has a pixel for each sample, or for images the same number of pixels for each, image after image.
 
-    Its accuracy is that of a second encoder, fine-tuned without one fold and scored on it.
+    It is calibrated on the fold that stopped it. Its accuracy is that of a second encoder, fine-tuned without one
+    more fold and scored on that.
     """
     if len(training.blocks) < FOLDS:
         raise ModelError(
             f"Fine-tuning stops on held-out places, and the labels lie in only {len(training.blocks)} blocks. "
             "Spread more labels over the region, or use `head: auto`."
         )
-    inputs, folds = Inputs.of(series, device), training.blocks.folds(training.strata, seed)
+    training.check_classes()
+    inputs = Inputs.of(series, device)
+    folds = training.folds(seed) if training.can_be_validated else training.blocks.folds(training.strata, seed)
     network, linear = _train(weights, inputs, training, folds > 0, folds == 0, seed, precision)
     columns = len(linear.weight) + training.series.shape[1]
     # Embeddings end in a norm. They are shrunk so that the scaler's limit never cuts them.
     scaler = Scaler(np.zeros(columns, np.float32), np.full(columns, 1 / 16, np.float32))
     member = Member(Linear(linear.weight * 16, linear.bias), len(linear.weight))
     head = Head(
-        training.task, training.classes, scaler, (member,), encoder=Weights(weights.config, arrays_of(network.encoder))
+        training.task,
+        training.classes,
+        scaler,
+        (member,),
+        training.limits(),
+        encoder=Weights(weights.config, arrays_of(network.encoder)),
+        about={"head": "finetune", "features": "embedding"},
     )
-    head.about.update(head="finetune", features="embedding")
-    if len(training.blocks) < FEWEST_BLOCKS:
-        return replace(head, about=head.about | {"accuracy": too_few_blocks(training.blocks)})
-    if not assess:
-        return head
-    network, _ = _train(weights, inputs, training, folds > 1, folds == 0, seed, precision)
-    (rows,) = (folds == 1).nonzero()
-    centre, scale = _target_scale(training)
-    predicted = activate(_outputs(network, inputs, rows, precision).cpu().numpy() * scale + centre, training.task)
-    return with_assessment(head, training, rows, folds, predicted, seed)
+
+    def predicted(network: _Network, held: NDArray[np.bool_]) -> Unseen:
+        rows = np.flatnonzero(held)
+        centre, scale = _target_scale(training)
+        outputs = _outputs(network, inputs, rows, precision).cpu().numpy() * scale + centre
+        return Unseen(rows, head.bounded(activate(outputs, training.task)))
+
+    unseen = predicted(network, folds == 0)
+    if not (assess and training.can_be_validated):
+        return Learnt(head, training, folds, unseen)
+    second, _ = _train(weights, inputs, training, folds > 1, folds == 0, seed, precision)
+    return Learnt(head, training, folds, unseen, predicted(second, folds <= 1), scored_folds=(1,))
 
 
 def _target_scale(training: Training) -> tuple[float, float]:

@@ -1,50 +1,25 @@
 """Choose a head and its features by blocked cross-validation, and score that choice on folds that had no say in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.models.errors import ModelError
-from prestomap.models.heads.blocks import FEWEST_BLOCKS, FOLDS, Blocks
-from prestomap.models.heads.estimators import Estimator, Examples, Forest, Linear, Neighbours, Scaler, Task
+from prestomap.models.heads.blocks import FOLDS
+from prestomap.models.heads.estimators import TREES, Estimator, Examples, Forest, Linear, Neighbours, Scaler, Task
 from prestomap.models.heads.features import Features
 from prestomap.models.heads.head import Head, Member
-from prestomap.models.heads.scores import scores
-from prestomap.models.heads.uncertainty import Applicability, Interval, best_power, sharpen
+from prestomap.models.heads.training import Learnt, Training, Unseen
 
 Kind = Literal["auto", "linear", "forest", "knn"]
 FeatureSet = Literal["auto", "embedding", "both"]
 
 # Each task's first penalty is the one used where nothing can be validated.
 _PENALTIES = {"classification": (10, 100, 1), "multilabel": (10, 100, 1), "regression": (100, 10_000, 1000, 10, 1)}
-_TREES, _TRIAL_TREES = 100, 32
-_MOST_VALIDATED = 4000
-_FEWEST_BALANCED = 10
-
-
-@dataclass(frozen=True)
-class Training:
-    """Labelled samples. `targets` is (sample, output): one-hot, many-hot or one value."""
-
-    task: Task
-    classes: tuple[str, ...]
-    embeddings: Features
-    series: Features
-    targets: Features
-    blocks: Blocks
-
-    @property
-    def strata(self) -> NDArray[np.intp]:
-        return self.targets.argmax(1) if self.task == "classification" else np.zeros(len(self.targets), np.intp)
-
-    def weights(self) -> NDArray[np.float64]:
-        """Classes are balanced, as in the paper, but a handful of labels does not get the weight of a whole class."""
-        weights = 1 / np.maximum(np.bincount(self.strata), _FEWEST_BALANCED)[self.strata]
-        return np.asarray(weights / weights.mean())
+_TRIAL_TREES = 32
 
 
 class _Learner(NamedTuple):
@@ -62,89 +37,44 @@ class _Learner(NamedTuple):
 Predictions = dict[_Learner, Features]
 
 
-def fit_head(
+def learn(
     training: Training, kind: Kind = "auto", features: FeatureSet = "auto", seed: int = 0, assess: bool = True
-) -> Head:
-    """The head, with `about["accuracy"]` unless `assess` is off, which takes a third of the time."""
-    task, width = training.task, training.embeddings.shape[1]
-    if task != "regression" and (
-        absent := [name for name, count in zip(training.classes, training.targets.sum(0), strict=True) if not count]
-    ):
-        raise ModelError(f"There is no example of {', '.join(absent)}. Add labels, or leave the class out.")
+) -> Learnt:
+    """The head and its predictions for unseen places. Without `assess` it takes a third of the time."""
+    training.check_classes()
     both = np.concatenate([training.embeddings, training.series], axis=1)
     scaler = Scaler.of(both)
-    data = Examples(task, scaler(both), training.targets, training.weights())
-    widths = {"auto": (both.shape[1], width), "both": (both.shape[1],), "embedding": (width,)}[features]
-    learners = [
-        learner
-        for columns in widths
-        for learner in (
-            *(_Learner("linear", columns, penalty) for penalty in _PENALTIES[task]),
-            _Learner("forest", columns),
-            _Learner("knn", columns),
-        )
-        if kind == learner.kind or (kind == "auto" and (learner.kind != "knn" or columns == width))
-    ]
-    head = Head(task, training.classes, scaler, ())
-    if len(training.blocks) < FEWEST_BLOCKS:
-        chosen = _candidates(learners, dict.fromkeys(learners, 0.0))[0]
-        head.about["accuracy"] = too_few_blocks(training.blocks)
-    else:
-        rows, folds = _subsample(training), training.blocks.folds(training.strata, seed)
-        trial = _Trial(data.take(rows), training.blocks.index[rows], folds[rows], learners, seed)
-        unseen = trial.cross_predict()
-        chosen, head = trial.choose(unseen), replace(head, about={})
-        predicted = np.mean([unseen[learner] for learner in chosen], axis=0)
-        head = replace(head, power=1 if task == "regression" else best_power(predicted, trial.data.targets, task))
-        if assess:
-            head = with_assessment(head, training, rows, folds, trial.nested(unseen), seed)
-    members = tuple(Member(learner.fit(data, slice(None), _TREES, seed), learner.columns) for learner in chosen)
-    names = {
+    data = Examples(training.task, scaler(both), training.targets, training.weights())
+    width = training.embeddings.shape[1]
+    learners = _learners(training.task, kind, features, width, both.shape[1])
+    if not training.can_be_validated:
+        learners = list(_candidates(learners, dict.fromkeys(learners, 0.0))[0])
+
+    rows = training.validated_rows()
+    folds = training.folds(seed)
+    trial = _Trial(data.take(rows), training.blocks.index[rows], folds[rows], learners, training.limits(), seed)
+    predictions = trial.cross_predict()
+    chosen = trial.choose(predictions) if training.can_be_validated else tuple(learners)
+    unseen = Unseen(rows, np.mean([predictions[learner] for learner in chosen], axis=0))
+    honest = Unseen(rows, trial.nested(predictions)) if assess and training.can_be_validated else None
+
+    members = tuple(Member(learner.fit(data, slice(None), TREES, seed), learner.columns) for learner in chosen)
+    about = {
         "head": " + ".join(learner.kind for learner in chosen),
         "features": "embedding" if chosen[0].columns == width else "both",
     }
-    return replace(head, members=members, about=head.about | names)
+    head = Head(training.task, training.classes, scaler, members, training.limits(), about=about)
+    return Learnt(head, training, folds, unseen, honest)
 
 
-def too_few_blocks(blocks: Blocks) -> dict[str, str]:
-    return {
-        "statement": f"The labels lie in only {len(blocks)} blocks of {blocks.metres} m, and an honest accuracy needs "
-        f"{FEWEST_BLOCKS}. Spread more labels over the region."
-    }
-
-
-def with_assessment(
-    head: Head, training: Training, rows: NDArray[np.intp], folds: NDArray[np.intp], predicted: Features, seed: int
-) -> Head:
-    """Add accuracy, the raw-band forest's, an interval and an area of applicability, from honest `predicted` `rows`."""
-    raw = Examples(training.task, Scaler.of(training.series)(training.series), training.targets, training.weights())
-    pool, baseline, importances = _subsample(training), np.zeros_like(predicted), []
-    for fold in np.unique(folds[rows]):
-        forest = Forest.fit(raw.take(pool[folds[pool] != fold]), _TREES, seed, classic=True)
-        baseline[folds[rows] == fold] = forest.predict(raw.features[rows[folds[rows] == fold]], training.task)
-        importances.append(forest.importances)
-    targets = training.targets[rows]
-    accuracy = {
-        "blocks": len(training.blocks),
-        "block_metres": training.blocks.metres,
-        "folds": len(importances),
-        "samples": len(rows),
-        "scores": scores(training.task, predicted, targets, training.classes),
-        "raw_band_forest": scores(training.task, baseline, targets, training.classes),
-    }
-    return replace(
-        head,
-        interval=Interval.of(predicted[:, 0], targets[:, 0]) if training.task == "regression" else None,
-        applicability=Applicability.of(training.series, np.mean(importances, axis=0), folds, training.strata),
-        about=head.about | {"accuracy": accuracy},
-    )
-
-
-def _subsample(training: Training) -> NDArray[np.intp]:
-    """The samples that validation uses: all, or a fixed share that has every block and class."""
-    order = np.random.default_rng(0).permutation(len(training.targets))
-    firsts = [order[np.unique(key[order], return_index=True)[1]] for key in (training.blocks.index, training.strata)]
-    return np.unique(np.concatenate([order[:_MOST_VALIDATED], *firsts]))
+def _learners(task: Task, kind: Kind, features: FeatureSet, width: int, all_columns: int) -> list[_Learner]:
+    learners = []
+    for columns in {"auto": (all_columns, width), "both": (all_columns,), "embedding": (width,)}[features]:
+        learners += [_Learner("linear", columns, penalty) for penalty in _PENALTIES[task]]
+        learners.append(_Learner("forest", columns))
+        if kind == "knn" or columns == width:
+            learners.append(_Learner("knn", columns))
+    return [learner for learner in learners if kind in ("auto", learner.kind)]
 
 
 def _candidates(learners: Sequence[_Learner], losses: dict[_Learner, float]) -> list[tuple[_Learner, ...]]:
@@ -169,15 +99,19 @@ class _Trial:
     blocks: NDArray[np.intp]
     folds: NDArray[np.intp]
     learners: list[_Learner]
+    limits: tuple[float, float] | None
     seed: int
 
     def _without(self, *folds: int) -> Predictions:
         """Each learner's predictions for some folds, fitted on the others; zeros elsewhere."""
-        held, predictions = np.isin(self.folds, folds), {}
+        held = np.isin(self.folds, folds)
+        predictions = {learner: np.zeros_like(self.data.targets) for learner in self.learners}
+        if not held.any():
+            return predictions
         for learner in self.learners:
-            predictions[learner] = np.zeros_like(self.data.targets)
             estimator = learner.fit(self.data, ~held, _TRIAL_TREES, self.seed)
-            predictions[learner][held] = estimator.predict(self.data.features[held, : learner.columns], self.data.task)
+            outputs = estimator.predict(self.data.features[held, : learner.columns], self.data.task)
+            predictions[learner][held] = outputs.clip(*self.limits) if self.limits else outputs
         return predictions
 
     def cross_predict(self) -> Predictions:
@@ -198,19 +132,18 @@ class _Trial:
         return max(clear, key=lambda other: gains[other].sum(), default=default)
 
     def nested(self, unseen: Predictions) -> Features:
-        """Each fold as predicted by the head that the other four folds choose and calibrate among themselves.
+        """Each fold as predicted by the head that the other four folds choose among themselves.
 
         A fit without two folds serves both as an inner fit, so ten fits do the work of twenty.
         """
         pairs = {pair: self._without(*pair) for pair in combinations(range(FOLDS), 2)}
-        task, honest = self.data.task, np.zeros_like(self.data.targets)
+        honest = np.zeros_like(self.data.targets)
         for fold in range(FOLDS):
             inner = {
                 each: np.sum([own[each] for pair, own in pairs.items() if fold in pair], axis=0)
                 for each in self.learners
             }
-            chosen = self.choose(inner, others := self.folds != fold)
-            tried, outer = (np.mean([source[each] for each in chosen], axis=0) for source in (inner, unseen))
-            power = 1 if task == "regression" else best_power(tried[others], self.data.targets[others], task)
-            honest[~others] = sharpen(outer[~others], power, task)
+            held = self.folds == fold
+            chosen = self.choose(inner, ~held)
+            honest[held] = np.mean([unseen[learner][held] for learner in chosen], axis=0)
         return honest

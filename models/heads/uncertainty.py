@@ -7,28 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.models.heads.estimators import Arrays, Scaler, Task, activate
+from prestomap.models.heads.estimators import Arrays, Scaler
 from prestomap.models.heads.features import Features
 
 COVERAGE = 0.9
-_FLOOR = 1e-3
 _MOST_REFERENCES = 768
 _SAMPLES_PER_KNOT = 150
-
-
-def sharpen(probabilities: Features, power: float, task: Task) -> Features:
-    """Temperature scaling. It never changes which class is the likeliest."""
-    if task == "regression" or power == 1:
-        return probabilities
-    logits = np.log(probabilities + _FLOOR) - (np.log(1 - probabilities + _FLOOR) if task == "multilabel" else 0)
-    return activate(logits * np.float32(power), task)
-
-
-def best_power(probabilities: Features, targets: Features, task: Task) -> float:
-    powers = np.geomspace(1 / 4, 4, 25).round(3).tolist()
-    return float(
-        min(powers, key=lambda power: (((sharpen(probabilities, power, task) - targets) ** 2).sum(), abs(power - 1)))
-    )
 
 
 @dataclass(frozen=True)

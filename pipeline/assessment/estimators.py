@@ -1,69 +1,139 @@
-"""Accuracy and area from a stratified random sample (Olofsson et al., 2014), with 95% intervals as half-widths."""
+"""Accuracy and area from a stratified random sample whose strata need not be the map's classes (Stehman, 2014).
+
+Where they are, these are the estimators of Olofsson et al. (2014).
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 Z = 1.96
+# A sample may have missed a rare kind of error, or met it less often than is usual, and its own variance then says too
+# little. So intervals allow for this many more errors, in the stratum where one would count most.
+_UNSEEN_ERRORS = 1.0
 
 
-def _figure(estimate: float, half_width: float) -> dict[str, float] | None:
-    return {"estimate": float(estimate), "ci95": float(half_width)} if np.isfinite(estimate) else None
+@dataclass(frozen=True)
+class Sample:
+    """Points that were drawn at random within each stratum.
 
-
-def class_estimates(counts: NDArray[Any], hectares: NDArray[Any], names: Sequence[str]) -> dict[str, Any]:
-    """From (map class, reference class) counts, and each class's mapped hectares.
-
-    A mapped class without a point is taken as it is mapped, and all its area is added to every interval. One with a
-    single point has the largest variance that a share can have. Where no error was seen the formulas give an interval
-    of nothing, so none is narrower than a single error would make it.
+    Attributes:
+        strata: (point,): each one's stratum.
+        hectares, pixels: (stratum,): the size of each. Every one has a point.
     """
-    sizes, total = counts.sum(1, keepdims=True), hectares.sum()
-    weights, unsampled = hectares / total, hectares[sizes[:, 0] == 0].sum() / total
-    shares = np.where(sizes > 0, counts / np.maximum(sizes, 1), np.eye(len(names)))
-    variances = np.where(sizes == 1, 0.25, shares * (1 - shares) / np.maximum(sizes - 1, 1))
-    cells, spreads = weights[:, None] * shares, weights[:, None] ** 2 * variances
-    areas, own = cells.sum(0), spreads.diagonal()
-    least = np.where(sizes[:, 0], 1 / np.maximum(sizes[:, 0], 1), 0)
-    one_error = (weights * least).max()
-    with np.errstate(invalid="ignore", divide="ignore"):
-        producers = cells.diagonal() / areas
-        producers_error = np.sqrt((1 - producers) ** 2 * own + producers**2 * (spreads.sum(0) - own)) / areas
-        producers_margin = np.minimum(
-            1, Z * np.maximum(producers_error, one_error / (areas + one_error)) + unsampled / areas
-        )
 
-    def by_class(estimates: NDArray[Any], margins: NDArray[Any]) -> dict[str, Any]:
-        return {name: _figure(*pair) for name, *pair in zip(names, estimates, margins, strict=True)}
+    strata: NDArray[np.intp]
+    hectares: NDArray[np.float64]
+    pixels: NDArray[np.float64]
 
+    @property
+    def sizes(self) -> NDArray[np.intp]:
+        return np.bincount(self.strata, minlength=len(self.hectares))
+
+    @property
+    def weights(self) -> NDArray[np.float64]:
+        """(point,): the hectares that each stands for."""
+        return np.asarray((self.hectares / self.sizes)[self.strata])
+
+    @property
+    def unvisited(self) -> NDArray[np.float64]:
+        """(stratum,): the share of its pixels that are not in the sample."""
+        return np.asarray((1 - self.sizes / self.pixels).clip(0))
+
+    def total(self, values: NDArray[Any]) -> float:
+        return float(self.weights @ values)
+
+    def variance(self, values: NDArray[Any]) -> float:
+        """Of the `total`. A stratum with a single point has the largest variance that a share can have."""
+        sizes = self.sizes
+        means = np.bincount(self.strata, values) / sizes
+        squares = np.bincount(self.strata, (values - means[self.strata]) ** 2)
+        variances = np.where(sizes > 1, squares / np.maximum(sizes - 1, 1), 0.25)
+        return float((self.hectares**2 * self.unvisited * variances / sizes).sum())
+
+    def one_error(self, among: NDArray[np.bool_] | None = None) -> float:
+        """The variance that one more error would add, in the stratum of any point or of some."""
+        by_point = self.weights**2 * self.unvisited[self.strata]
+        return float((by_point if among is None else by_point[among]).max())
+
+
+def _figure(estimate: float, standard_error: float, half_width: float) -> dict[str, float]:
+    return {"estimate": float(estimate), "standard_error": float(standard_error), "ci95": float(half_width)}
+
+
+def _share(
+    sample: Sample, part: NDArray[np.bool_], whole: NDArray[np.bool_], one_error: float, unknown_hectares: float
+) -> dict[str, float] | None:
+    """The share of the `whole` land that is the `part`."""
+    if not whole.any():
+        return None
+    size = sample.total(whole)
+    share = sample.total(part) / size
+    variance = sample.variance(part - share * whole)
+    margin = Z * (variance + _UNSEEN_ERRORS * one_error * max(share, 1 - share) ** 2) ** 0.5
+    return _figure(share, variance**0.5 / size, min(1, margin / size + unknown_hectares / (size + unknown_hectares)))
+
+
+def area_estimates(
+    sample: Sample, truth: NDArray[Any], names: Sequence[str], unknown_hectares: float = 0
+) -> dict[str, dict[str, float]]:
+    """`truth` has each point's index in `names`, or -1 where the map has no value.
+
+    Land that the sample says nothing of could be of any class, so it is added whole to every interval.
+    """
+    areas = {}
+    for index, name in enumerate(names):
+        members = (truth == index).astype(float)
+        variance = sample.variance(members)
+        margin = Z * (variance + _UNSEEN_ERRORS * sample.one_error()) ** 0.5 + unknown_hectares
+        areas[name] = _figure(sample.total(members), variance**0.5, margin)
+    return areas
+
+
+def accuracy_estimates(
+    sample: Sample, mapped: NDArray[Any], truth: NDArray[Any], names: Sequence[str], unknown_hectares: float = 0
+) -> dict[str, Any]:
+    """`mapped` is like `truth`. `counts` has a row for each mapped class, and a column for each true one."""
+    known = mapped >= 0
+    right = known & (mapped == truth)
+    users = {}
+    producers = {}
+    for index, name in enumerate(names):
+        claimed = mapped == index
+        one_wrong_claim = sample.one_error(claimed) if claimed.any() else 0
+        users[name] = _share(sample, right & claimed, claimed, one_wrong_claim, 0)
+        producers[name] = _share(sample, right & claimed, truth == index, sample.one_error(), unknown_hectares)
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (mapped[known], truth[known]), 1)
     return {
-        "overall_accuracy": _figure(cells.trace(), Z * max(own.sum() ** 0.5, one_error) + unsampled),
-        "area_ha": by_class(total * areas, total * (Z * np.maximum(spreads.sum(0) ** 0.5, one_error) + unsampled)),
-        "mapped_ha": dict(zip(names, hectares.tolist(), strict=True)),
-        "users_accuracy": by_class(
-            np.where(sizes[:, 0], shares.diagonal(), np.nan), Z * np.maximum(variances.diagonal() ** 0.5, least)
-        ),
-        "producers_accuracy": by_class(np.where(counts.sum(0), producers, np.nan), producers_margin),
+        "overall_accuracy": _share(sample, right, known, sample.one_error(), unknown_hectares),
+        "users_accuracy": users,
+        "producers_accuracy": producers,
         "counts": counts.tolist(),
     }
 
 
-def value_estimates(mapped: NDArray[Any], truth: NDArray[Any], mean: float, hectares: float) -> dict[str, Any]:
+def mean_estimate(values: NDArray[Any]) -> dict[str, float]:
+    """From a simple random sample."""
+    standard_error = values.std(ddof=1) / len(values) ** 0.5
+    return _figure(values.mean(), standard_error, stdtrit(len(values) - 1, 0.975) * standard_error)
+
+
+def value_estimates(mapped: NDArray[Any], truth: NDArray[Any], mean: float) -> dict[str, dict[str, float]]:
     """From a simple random sample. The region's mean is the map's own, less the sample's bias."""
     errors = mapped.astype(float) - truth
-
-    def margin(values: NDArray[Any]) -> float:
-        return float(Z * values.std(ddof=1) / len(values) ** 0.5)
-
-    rmse = float((errors**2).mean() ** 0.5)
+    squared = mean_estimate(errors**2)
+    rmse = squared["estimate"] ** 0.5
+    bias = mean_estimate(errors)
     return {
-        "rmse": _figure(rmse, margin(errors**2) / (2 * rmse or 1)),
-        "mae": _figure(abs(errors).mean(), margin(abs(errors))),
-        "bias": _figure(errors.mean(), margin(errors)),
-        "mean": _figure(mean - errors.mean(), margin(errors)),
-        "mean_times_ha": _figure((mean - errors.mean()) * hectares, margin(errors) * hectares),
+        "rmse": _figure(rmse, squared["standard_error"] / (2 * rmse or 1), squared["ci95"] / (2 * rmse or 1)),
+        "mae": mean_estimate(abs(errors)),
+        "bias": bias,
+        "mean": bias | {"estimate": mean - bias["estimate"]},
     }
 
 

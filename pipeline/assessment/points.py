@@ -13,7 +13,7 @@ from prestomap.pipeline.finished import Finished, over
 from prestomap.pipeline.grid import METRES, Tile
 from prestomap.pipeline.labels.pixels import PIXEL, scatter
 from prestomap.pipeline.stores.layers import Layer
-from prestomap.pipeline.stores.products import TRUE_COLOUR
+from prestomap.pipeline.stores.products import TRUE_COLOUR, thresholds_of
 from prestomap.pipeline.stores.reading import MapStore, class_names
 
 _CANDIDATES = 20_000
@@ -28,14 +28,12 @@ def with_lonlat(pixels: pd.DataFrame, maps: Finished) -> pd.DataFrame:
     return pixels.assign(lon=places[0].round(7), lat=places[1].round(7))
 
 
-def _mapped(window: Tile, store: MapStore, layer: Layer, taught: NDArray[Any]) -> tuple[NDArray[Any], pd.DataFrame]:
-    """The (y, x) mask of the pixels that have a value and taught nothing, and their table."""
-    values, box = layer.unpack(store.zones[window.zone].read(layer.name, window.box)), window.box
+def _mapped(window: Tile, store: MapStore, layer: Layer) -> tuple[NDArray[Any], pd.DataFrame]:
+    """The (y, x) mask of the pixels that have a value, and their table."""
+    values = layer.unpack(store.zones[window.zone].read(layer.name, window.box))
     values = values[0] if layer.leading else values
-    epsg, east, north = taught.T
-    own = (epsg == window.zone.epsg) & box.holds(east, north)
-    values[box.cells(east[own], north[own])] = np.nan
-    east, north = window.pixels(known := np.isfinite(values))
+    known = np.isfinite(values)
+    east, north = window.pixels(known)
     return known, pd.DataFrame({"epsg": window.zone.epsg, "east": east, "north": north, "value": values[known]})
 
 
@@ -44,10 +42,8 @@ def _first(table: pd.DataFrame, wanted: Mapping[float, int]) -> pd.DataFrame:
     return table[table.groupby("stratum").cumcount() < table["stratum"].map(wanted)]
 
 
-def _drawn(
-    window: Tile, store: MapStore, layer: Layer, taught: NDArray[Any], wanted: Mapping[float, int], seed: int
-) -> pd.DataFrame:
-    _, table = _mapped(window, store, layer, taught)
+def _drawn(window: Tile, store: MapStore, layer: Layer, wanted: Mapping[float, int], seed: int) -> pd.DataFrame:
+    _, table = _mapped(window, store, layer)
     draw = scatter(
         scatter(table["east"].to_numpy(), table["north"].to_numpy()) >> 32,
         (table["north"] + (seed << 21) + table["epsg"] * 7919).to_numpy(),
@@ -56,11 +52,14 @@ def _drawn(
 
 
 def stratified_sample(
-    maps: Finished, layer: Layer, taught: NDArray[Any], wanted: Mapping[float, int], seed: int, cluster: Cluster
+    maps: Finished, layer: Layer, wanted: Mapping[float, int], seed: int, cluster: Cluster
 ) -> pd.DataFrame:
-    """So many pixels of each class code. Each pixel has a fixed random draw, and the lowest are taken."""
+    """So many pixels of each class code. Each pixel has a fixed random draw, and the lowest are taken.
+
+    Training pixels may be drawn like any other: without them, the sample would not stand for the whole map.
+    """
     kept = None
-    arguments = maps.store, layer, cluster.share(taught), wanted, seed
+    arguments = maps.store, layer, wanted, seed
     for _, found in over("sample", cluster, _drawn, maps.windows, len(maps.windows), *arguments):
         kept = found if kept is None else _first(pd.concat([kept, found]), wanted)
     return with_lonlat(pd.DataFrame(kept).sort_values(["east", "north"]).sample(frac=1, random_state=seed), maps)
@@ -68,10 +67,12 @@ def stratified_sample(
 
 def _doubtful(window: Tile, store: MapStore, name: str, taught: NDArray[Any], cell: int) -> pd.DataFrame:
     """The most doubtful pixel of each fixed cell, with what the map store knows of its looks."""
-    known, table = _mapped(window, store, store.layer(name), taught)
+    known, table = _mapped(window, store, store.layer(name))
+    untaught = ~pd.MultiIndex.from_frame(table[PIXEL]).isin(pd.MultiIndex.from_arrays(taught.T))
     # Of a sparse lattice only, or the choice would always fall on mixed pixels at boundaries and cost far more.
     lattice = ((table["east"] % max(1, cell // _CELL) == 0) & (table["north"] % max(1, cell // _CELL) == 0)).to_numpy()
-    known[known], table = lattice, table[lattice]
+    known[known] = lattice & untaught
+    table = table[lattice & untaught]
 
     def read(other: str) -> NDArray[np.float32]:
         if other not in store.attributes["layers"]:
@@ -81,13 +82,21 @@ def _doubtful(window: Tile, store: MapStore, name: str, taught: NDArray[Any], ce
     probabilities, unlike = read(f"{name}_probability"), read(f"{name}_dissimilarity").sum(0)
     if not len(probabilities):
         doubt, looks = unlike + 0.01, table["value"].to_numpy()[None]
-    elif store.layer(name).leading:
-        doubt, looks = 1 - 2 * abs(probabilities - 0.5).min(0), probabilities
     else:
-        doubt, looks = 1 - np.diff(np.sort(probabilities, axis=0)[-2:], axis=0)[0], probabilities
+        several = bool(store.layer(name).leading)
+        thresholds = thresholds_of(store.layer(f"{name}_probability"), several)[:, None]
+        doubt, looks = _nearness_of_a_threshold(probabilities, thresholds, several), probabilities
     doubt = np.maximum(doubt, (unlike - 1).clip(0, 1))
     table = table.assign(doubt=doubt, looks=list(np.nan_to_num(np.vstack([looks, read(TRUE_COLOUR)])).T))
     return _best_of_cells(table, cell)
+
+
+def _nearness_of_a_threshold(probabilities: NDArray[Any], thresholds: NDArray[Any], several: bool) -> NDArray[Any]:
+    """From 0 to 1, for (class, pixel) probabilities."""
+    if several:
+        return np.asarray(1 - (abs(probabilities - thresholds) / np.maximum(thresholds, 1 - thresholds)).min(0))
+    leanings = np.sort(probabilities / thresholds, axis=0)
+    return np.asarray(1 - (leanings[-1] - leanings[-2]) / leanings.sum(0))
 
 
 def _best_of_cells(table: pd.DataFrame, cell: int) -> pd.DataFrame:

@@ -14,9 +14,10 @@ def hectares_style(total: float) -> str:
 
 def describe(result: Mapping[str, Any]) -> str:
     if "sample" in result:
+        classes = f" with the map's classes ({', '.join(result['classes'])})" if result["classes"] else ""
         return (
-            f"Wrote {result['points']} points to {result['sample']}. Fill in `{result['column']}` for all of them, "
-            "and give the file as --reference."
+            f"Wrote {result['points']} points to {result['sample']}. Fill in `{result['column']}` for all of them"
+            f"{classes}, and give the file as --reference."
         )
     if "suggestions" in result:
         return (
@@ -24,20 +25,37 @@ def describe(result: Mapping[str, Any]) -> str:
         )
     if "zones" in result:
         return f"Wrote the sums of {len(result['zones'])} zones to {result['table']}."
-    lines = [f"{result['map']} against {result['points']} points, with 95% intervals"]
-    lines += [
-        f"  left out, {why}: {count}" for why, count in result["left_out"].items() if count and isinstance(count, int)
-    ]
+    left_out = [f"  left out, {why}: {count}" for why, count in result["left_out"].items() if count]
+    if result["kind"] == "test":
+        title = f"{result['map']} against {result['fields']} held-out fields or points"
+        return "\n".join([title, *left_out, *_test_lines(result)])
+    title = f"{result['map']} against {result['points']} random points, with 95% intervals"
+    return "\n".join([title, *left_out, *_estimate_lines(result)])
+
+
+def _test_lines(result: Mapping[str, Any]) -> list[str]:
+    keys = [key for key in ("accuracy", "macro_f1", "rmse", "mae", "bias") if key in result["by_pixel"]]
+    lines = [f"{'':10}{'by pixel':>10}{'by field':>10}"]
+    lines += [f"{key:10}{result['by_pixel'][key]:10.3f}{result['by_field'][key]:10.3f}" for key in keys]
+    if not result["training_known"]:
+        lines.append("Another job fitted this head, so labels that taught it could not be left out.")
+    lines.append(
+        "This describes those labels, not the map. For areas and intervals, draw a sample with `prestomap assess`; "
+        "or if these are a random sample, give --design simple or stratified."
+    )
+    return lines
+
+
+def _estimate_lines(result: Mapping[str, Any]) -> list[str]:
     if "area_ha" not in result:
-        return "\n".join(
-            lines + [f"{key:6}{with_margin(result[key], '.4g')}" for key in ("rmse", "mae", "bias", "mean")]
-        )
-    width, style = max(map(len, ["class", *result["area_ha"]])), hectares_style(sum(result["mapped_ha"].values()))
-    lines += [f"overall accuracy {with_margin(result['overall_accuracy'])}"]
-    lines += [f"{'class':{width}}{'mapped ha':>14}{'estimated ha':>26}{'precision':>17}{'recall':>17}"]
+        return [f"{key:6}{with_margin(result[key], '.4g')}" for key in ("rmse", "mae", "bias", "mean") if key in result]
+    width = max(map(len, ["class", *result["area_ha"]]))
+    style = hectares_style(sum(result["mapped_ha"].values()))
+    lines = [f"overall accuracy {with_margin(result.get('overall_accuracy'))}"]
+    lines.append(f"{'class':{width}}{'mapped ha':>14}{'estimated ha':>26}{'precision':>17}{'recall':>17}")
     for name, area in result["area_ha"].items():
-        accuracies = "".join(
-            f"{with_margin(result[key][name]):>17}" for key in ("users_accuracy", "producers_accuracy")
-        )
-        lines.append(f"{name:{width}}{result['mapped_ha'][name]:14{style}}{with_margin(area, style):>26}{accuracies}")
-    return "\n".join(lines)
+        precision = with_margin(result.get("users_accuracy", {}).get(name))
+        recall = with_margin(result.get("producers_accuracy", {}).get(name))
+        areas = f"{result['mapped_ha'][name]:14{style}}{with_margin(area, style):>26}"
+        lines.append(f"{name:{width}}{areas}{precision:>17}{recall:>17}")
+    return lines

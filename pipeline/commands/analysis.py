@@ -78,7 +78,19 @@ def assess(
     job: JobFile,
     name: Annotated[str | None, typer.Option("--map", help="The map, if the job has several.")] = None,
     reference: Annotated[
-        Path | None, typer.Option(help="Labels of a random sample: estimate accuracy and areas.")
+        Path | None,
+        typer.Option(help="A labelled sample, for estimates of accuracy and area; or other labels, for a test score."),
+    ] = None,
+    design: Annotated[
+        str | None,
+        typer.Option(
+            help="How a reference was drawn elsewhere: `simple` (at random) or `stratified` (at random within this "
+            "map's classes). `relabelled` is for a sample of another period that you have labelled again."
+        ),
+    ] = None,
+    legend: Annotated[
+        str | None,
+        typer.Option(help="Whether a reference has the `map`'s classes or the `labels`' values, if unclear."),
     ] = None,
     zones: Annotated[Path | None, typer.Option(help="Polygons to sum the map by.")] = None,
     zone_column: Annotated[str | None, typer.Option(help="The column that names them.")] = None,
@@ -94,6 +106,8 @@ def assess(
             job,
             name,
             reference=reference,
+            design=design,
+            legend=legend,
             zones=zones,
             zone_column=zone_column,
             suggest=suggest,

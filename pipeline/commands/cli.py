@@ -104,7 +104,9 @@ def _stage(name: str) -> Callable[[Path, bool], None]:
         with reporting(as_json):
             result = getattr(pipeline, name)(job)
         made = next(file for stage, file in _MADE.items() if stage in result.stages)
-        show(result if as_json else f"Done in {result.seconds:.0f} s: {result.output}/{made}", as_json)
+        headlines = result.stages.get("map", {}).get("headlines", {}).values()
+        summary = "\n".join([*headlines, f"Done in {result.seconds:.0f} s: {result.output}/{made}"])
+        show(result if as_json else summary, as_json)
 
     return command
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prestomap.models.gaps import INPUTS, SOURCES, keep_only
 from prestomap.models.heads.estimators import Task
-from prestomap.models.series import CHANNELS, NO_LANDCOVER, OPTICAL, RADAR, TERRAIN, WEATHER, Images, Series
+from prestomap.models.series import Images
 from prestomap.pipeline.errors import JobError
 
 Split = tuple[NDArray[np.intp], NDArray[np.intp]]
-SOURCES = {"s1": RADAR, "s2": OPTICAL, "weather": WEATHER, "dem": TERRAIN, "landcover": ()}
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,9 @@ class Benchmark:
             raise JobError(f"--drop is {min(unknown)}. Use {', '.join(SOURCES)}.")
         if months is not None and not 1 <= months <= series.values.shape[1]:
             raise JobError(f"--months is {months}. This task has 1 to {series.values.shape[1]}.")
-        values, cover = series.values[:, :months].copy(), series.landcover[:, :months]
-        values[..., [CHANNELS.index(name) for source in dropped for name in SOURCES[source]]] = np.nan
-        cover = np.full_like(cover, NO_LANDCOVER) if "landcover" in dropped else cover
-        return replace(
-            self, samples=Images(Series(values, cover, series.months[:, :months], series.latlon), self.samples.pixels)
-        )
+        hidden = np.isin(INPUTS, [name for source in dropped for name in SOURCES[source]])
+        kept = np.broadcast_to(~hidden[:, None, None], (len(INPUTS), months or series.values.shape[1], 1))
+        return replace(self, samples=keep_only(self.samples, kept))
 
 
 def fixed_split(is_test: NDArray[Any]) -> Callable[[int], list[Split]]:

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LinearRegression
 
-from prestomap.models.api import Presto, encode_targets
+from prestomap.models.api import Presto
 from prestomap.models.heads.estimators import Examples, Linear, Scaler
 from prestomap.models.heads.features import Features
+from prestomap.models.heads.portions import Batch
 from prestomap.models.heads.scores import scores
+from prestomap.models.heads.targets import encode_targets
 from prestomap.models.mosaiks import Mosaiks
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
@@ -153,9 +155,11 @@ class _Trial:
                 seed=self.seed,
                 assess=False,
             )
-            return self._widened(
-                predictor.outputs(samples[tested]), [self.classes.index(name) for name in predictor.head.classes]
-            )
+            # A benchmark scores every sample, whatever its gaps.
+            head = predictor.head
+            outputs = Batch(samples[tested]).outputs(head, self.presto.embed)
+            decided = head.decide(outputs).astype(np.float32) if head.classes else outputs
+            return self._widened(decided, [self.classes.index(name) for name in head.classes])
         if method == "mosaiks-rf":
             features = samples.pool(
                 Mosaiks(self._normalised[taught * samples.pixels], self.seed, filters=256)(self._normalised)

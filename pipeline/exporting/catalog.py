@@ -22,6 +22,7 @@ from prestomap.pipeline.exporting.cog import Sheet
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.job.schema import LAYER_SUFFIXES
 from prestomap.pipeline.stages.plan import load_weights
+from prestomap.pipeline.stores.heads import is_private
 from prestomap.pipeline.stores.layers import Layer
 from prestomap.pipeline.stores.output import Output
 from prestomap.pipeline.stores.products import EMBEDDING
@@ -132,10 +133,10 @@ def _model_item(
 
 
 def _head_item(maps: Finished, name: str, folder: Output) -> pystac.Item:
-    """The head's file is copied without its labels' places and pictures, which may be private."""
     kind, arrays, saved = maps.model(name)
-    private = {key for key in arrays if key.startswith("extras.") and key != "extras.shift"}
-    public = {key: each[:0] if key in private else each for key, each in arrays.items()}
+    # A model of format 1 holds its labels' places.
+    private = {f"extras.{key}" for key in tensor_file.below("extras", arrays) if is_private(key)}
+    public = {key: array for key, array in arrays.items() if key not in private}
     folder.write(f"model-{name}/head.safetensors", tensor_file.pack(kind, public, saved))
     about, outputs = saved["about"], ("class", len(saved["classes"]) or 1)
     if kind == "head":

@@ -1,21 +1,43 @@
 """The section of the job file that describes one map."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from prestomap.pipeline.job.fields import AnyCase, LocalPath, Names, PathOrUrl, Text, VectorFile, lower
 from prestomap.pipeline.job.period import MonthField, Period
 from prestomap.stac.months import Month
 
 _KEYS_OF = {
-    "presto": {"date_column", "label_period", "head", "features", "fitted", "smooth", "tolerance"},
+    "presto": {"date_column", "label_period", "head", "features", "priors", "fitted", "smooth", "tolerance"},
     "meteor": {"weights", "month", "before", "after", "bands", "chip", "steps", "step_size"},
 }
 _TASKS_OF = {
     "presto": ("classification", "multilabel", "regression"),
     "meteor": ("classification", "segmentation", "change"),
 }
+
+
+def _priors(value: Any) -> Any:
+    if not isinstance(value, dict):
+        if lower(value) not in ("labels", "equal"):
+            raise ValueError("give `labels`, `equal`, or each class's share, as in {wheat: 0.4, maize: 0.6}")
+        return lower(value)
+    if len({str(share).strip().endswith("%") for share in value.values()}) > 1:
+        raise ValueError("write every share as a percentage, or none")
+    return {str(name): _share(name, share) for name, share in value.items()}
+
+
+def _share(name: object, written: object) -> float:
+    text = str(written).strip()
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise ValueError(f"the share of `{name}` is not a number; write it as 0.4 or 40%") from None
+    if not 0 < share < math.inf:
+        raise ValueError(f"the share of `{name}` must be above 0; to do without a class, ignore it with `classes`")
+    return share
 
 
 class Map(VectorFile):
@@ -31,6 +53,7 @@ class Map(VectorFile):
     label_period: Period | None = None
     head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
     features: Annotated[Literal["auto", "embedding", "both"], AnyCase] = "auto"
+    priors: Annotated[Literal["labels", "equal"] | dict[str, float], PlainValidator(_priors)] = "labels"
     fitted: PathOrUrl | None = None
     smooth: float = Field(default=0, ge=0, le=200)
     tolerance: float | None = Field(default=None, gt=0)
@@ -79,6 +102,8 @@ class Map(VectorFile):
             raise ValueError("give `task`, `labels` and `column`, or a head from another job as `fitted`")
         elif self.method == "meteor":
             self.at_month  # noqa: B018
+        if self.task != "classification" and self.priors != "labels":
+            raise ValueError(f"`priors` are the shares of classes that exclude each other, which a {self.task} has not")
         if self.task == "regression" and (self.smooth or any(self.classes.values())):
             raise ValueError("a regression has no `smooth`, and its `classes` can only ignore values: `{-9999: null}`")
         return self

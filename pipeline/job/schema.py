@@ -280,6 +280,8 @@ class Job(Section):
         for name, spec in self.maps.items():
             labels = Path(self.locate(spec.labels or "."))
             described = spec.model_dump(exclude={"labels", "fitted", "weights"})
+            if spec.priors == "labels":  # Maps of format 1 were made without the key.
+                del described["priors"]
             settings[f"`maps.{name}`"] = fingerprint(described, labels.is_file() and file_hash(labels))
         return settings
 

@@ -4,15 +4,21 @@ A head takes the calendar months of the job's period. Its labels take those same
 true.
 """
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.labels.pixels import scatter
 from prestomap.pipeline.labels.read import Labels
+from prestomap.pipeline.stores.heads import head_file
 from prestomap.pipeline.stores.output import Output
 
-_FIRST_USE = "labels/periods.json"
+_USES = "labels/periods.json"
+_PLACES_KEPT = 128
 
 
 def with_periods(name: str, labels: Labels, job: Job, output: Output | None) -> Labels:
@@ -27,12 +33,49 @@ def with_periods(name: str, labels: Labels, job: Job, output: Output | None) -> 
 
 
 def remember_periods(labels: dict[str, Labels], job: Job, output: Output) -> None:
-    """Note the period that undated labels were first taken for, so that a later one cannot silently take them too."""
-    known = output.read_json(_FIRST_USE) or {}
-    own = {"start": str(job.period.start), "months": job.period.months}
-    unstated = [each for name, each in labels.items() if not (job.maps[name].label_period or job.label_period)]
-    if new := {each.identity: own for each in unstated if each.identity not in known}:
-        output.write_json(_FIRST_USE, known | new)
+    """Note the period that undated labels were taken for, so that a later one cannot silently take them too."""
+    known = output.read_json(_USES) or {}
+    uses = dict(known)
+    for name, each in labels.items():
+        spec = job.maps[name]
+        stated = spec.label_period or job.label_period
+        earlier = known.get(each.identity)
+        if earlier and "file" in earlier and not stated:
+            continue
+        period = stated or (_period_of(earlier) if earlier else job.period)
+        use: dict[str, Any] = {"start": str(period.start), "months": period.months, "file": spec.labels}
+        use["places"] = _places(each)[:_PLACES_KEPT].tolist()
+        if use != earlier:
+            uses.pop(each.identity, None)  # The latest comes last.
+            uses[each.identity] = use
+    if uses != known:
+        output.write_json(_USES, uses)
+
+
+def _places(labels: Labels) -> NDArray[np.uint64]:
+    """A number for each labelled pixel, in an order that makes the first few a fair sample."""
+    return np.unique(scatter(labels.pixels["east"].to_numpy(), labels.pixels["north"].to_numpy()))
+
+
+def _earlier_period(name: str, labels: Labels, job: Job, output: Output) -> Period | None:
+    """Of these very labels; or else the latest of those in the same file, or at mostly the same places."""
+    uses = output.read_json(_USES) or {}
+    places = _places(labels)
+
+    def is_alike(use: dict[str, Any]) -> bool:
+        if "file" not in use:  # Format 1 tells only that a map of this name was fitted then.
+            return output.exists(head_file(_period_of(use), name))
+        kept = np.array(use["places"], np.uint64)
+        comparable = places[places <= kept[-1]] if len(kept) == _PLACES_KEPT else places
+        shared = np.isin(comparable, kept).sum()
+        return bool(use["file"] == job.maps[name].labels or shared > min(len(comparable), len(kept)) / 2)
+
+    alike = [uses[labels.identity]] if labels.identity in uses else list(filter(is_alike, uses.values()))
+    return _period_of(alike[-1]) if alike else None
+
+
+def _period_of(use: dict[str, Any]) -> Period:
+    return Period(start=use["start"], months=use["months"])
 
 
 def _middle(own: Period, period: Period) -> float:
@@ -51,11 +94,10 @@ def _own_period(name: str, labels: Labels, job: Job, output: Output | None) -> P
         raise JobError(
             f"maps.{name}: the period moves with the date, and the labels have none. " + remedy.format("2021-01", 12)
         )
-    if output and (saved := (output.read_json(_FIRST_USE) or {}).get(labels.identity)):
-        first = Period(**saved)
-        if job.period.nearest(_middle(first, job.period)).start != job.period.start:
-            raise JobError(
-                f"maps.{name}: these labels were used for {first}, and the period is now {job.period}. "
-                + remedy.format(first.start, first.months)
-            )
+    earlier = _earlier_period(name, labels, job, output) if output else None
+    if earlier and job.period.nearest(_middle(earlier, job.period)).start != job.period.start:
+        raise JobError(
+            f"maps.{name}: these labels, or an earlier version of them, were used for {earlier}, and the period is now "
+            f"{job.period}. " + remedy.format(earlier.start, earlier.months)
+        )
     return job.period

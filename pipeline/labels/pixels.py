@@ -20,26 +20,36 @@ _MOST_CANDIDATES = 250_000
 
 
 def label_pixels(shapes: gpd.GeoSeries, grid: Grid) -> pd.DataFrame:
-    """A row for each labelled pixel of the region: `feature`, `polygon`, and the pixel's zone and place in it."""
+    """A row for each labelled pixel of the region: `feature`, `polygon`, and the pixel's zone and place in it.
+
+    `area` is the land that it stands for, in pixels. A polygon's pixels share its area, however few are taken. A point
+    is one pixel; or beside polygons a typical polygon, so that a class with only points does not vanish from the map.
+    """
     parts = shapes.explode().explode()
     points = parts[parts.geom_type == "Point"]
     under = dict(zip(PIXEL, locate(points.x.to_numpy(), points.y.to_numpy(), grid.epsg), strict=True))
     found = [pd.DataFrame({"feature": points.index.to_numpy(), **under, "polygon": False})]
     polygons = parts[parts.geom_type == "Polygon"].map(split_at_antimeridian)
+    areas: dict[Any, float] = {}
     for zone in grid.extents:
         part = grid.parts[zone]
         shapely.prepare(part)
         for feature, polygon in polygons[shapely.intersects(part, polygons.to_numpy())].items():
             inside = polygon if part.covers(polygon) else footprint.polygonal(polygon.intersection(part))
             if inside.area:
-                east, north = _within(zone.project(inside))
+                projected = zone.project(inside)
+                areas[feature] = areas.get(feature, 0) + projected.area / METRES**2
+                east, north = _within(projected)
                 found.append(
                     pd.DataFrame({"feature": feature, "epsg": zone.epsg, "east": east, "north": north, "polygon": True})
                 )
     pixels = pd.concat(found, ignore_index=True)
     pixels = pixels[grid.holds(*pixels[PIXEL].to_numpy(np.int64).T)]
     shuffled = pixels.iloc[np.argsort(scatter(pixels["east"].to_numpy(), pixels["north"].to_numpy()), kind="stable")]
-    return shuffled[~shuffled["polygon"] | (shuffled.groupby("feature").cumcount() < PIXELS_PER_POLYGON)]
+    kept = shuffled[~shuffled["polygon"] | (shuffled.groupby("feature").cumcount() < PIXELS_PER_POLYGON)]
+    of_polygons = kept["feature"].map(areas) / kept.groupby("feature")["polygon"].transform("sum")
+    of_points = float(np.median(list(areas.values()))) if areas else 1.0
+    return kept.assign(area=of_polygons.where(kept["polygon"], of_points).astype(float))
 
 
 def scatter(east: NDArray[Any], north: NDArray[Any]) -> NDArray[np.uint64]:

@@ -1,6 +1,7 @@
 """A raster of labels, as points at its cells' centres."""
 
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import geopandas as gpd
@@ -19,12 +20,17 @@ from prestomap.stac.raster import transformer
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".img", ".jp2")
 RASTER_COLUMN = "value"
+RASTER_CELLS = "cells"
 _MOST_OF_A_CLASS, _MOST_VALUES, _MOST_KINDS = 10_000, 100_000, 2000
 
 
 def read_raster_labels(path: Path, spec: Map, region: shapely.Geometry) -> gpd.GeoDataFrame:
-    """A fixed sample of the first band's cells in the region: so many of each class, so that none swamps the rest."""
+    """A fixed sample of the first band's cells in the region: so many of each class, so that none swamps the rest.
+
+    `RASTER_CELLS` says how many cells each stands for.
+    """
     kept = pd.DataFrame()
+    counts: Counter[float] = Counter()
     try:
         with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
             if not (crs := spec.crs or (file.crs and file.crs.to_wkt())):
@@ -44,7 +50,10 @@ def read_raster_labels(path: Path, spec: Map, region: shapely.Geometry) -> gpd.G
                 lon, lat = to_degrees.transform(x, y)
                 values = cells.compressed() * (file.scales[0]) + file.offsets[0]
                 found = pd.DataFrame({RASTER_COLUMN: values, "lon": lon, "lat": lat, "order": scatter(columns, rows)})
-                kept = pd.concat([kept, found[shapely.intersects_xy(region, lon, lat)]]).sort_values("order")
+                found = found[shapely.intersects_xy(region, lon, lat)]
+                if spec.task != "regression":
+                    counts.update(found[RASTER_COLUMN].value_counts().to_dict())
+                kept = pd.concat([kept, found]).sort_values("order")
                 kept = (
                     kept.head(_MOST_VALUES)
                     if spec.task == "regression"
@@ -59,6 +68,7 @@ def read_raster_labels(path: Path, spec: Map, region: shapely.Geometry) -> gpd.G
     if kept.empty:
         raise JobError(f"{path} has no values within the region. Mend the region, or the file's `crs`.")
     index = pd.RangeIndex(1, len(kept) + 1, name="cell")
-    return gpd.GeoDataFrame(
-        {RASTER_COLUMN: kept[RASTER_COLUMN].to_numpy()}, geometry=shapely.points(kept[["lon", "lat"]]), crs=4326
-    ).set_index(index)
+    labels = kept[RASTER_COLUMN].reset_index(drop=True)
+    cells_each = labels.map(counts) / labels.groupby(labels).transform("size") if counts else 1.0
+    columns = {RASTER_COLUMN: labels, RASTER_CELLS: cells_each}
+    return gpd.GeoDataFrame(columns, geometry=shapely.points(kept[["lon", "lat"]]), crs=4326).set_index(index)

@@ -18,7 +18,7 @@ from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.vectors import read_features
 from prestomap.pipeline.labels.dates import label_dates
 from prestomap.pipeline.labels.pixels import PIXEL, label_pixels, scatter
-from prestomap.pipeline.labels.rasters import RASTER_COLUMN, RASTER_SUFFIXES, read_raster_labels
+from prestomap.pipeline.labels.rasters import RASTER_CELLS, RASTER_COLUMN, RASTER_SUFFIXES, read_raster_labels
 from prestomap.pipeline.labels.values import SEVERAL, class_order, label_values
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,9 @@ class Labels:
 
     Attributes:
         pixels: `epsg`, `east` and `north` (pixels from the zone's origin); `value`, a number or class names; `group`,
-            which the pixels of one polygon share, as do points that are close together; `polygon`; and `date`, in
-            months from the year 0, or NaN. `with_starts` puts `start` in place of `date`.
+            which the pixels of one polygon share, as do points that are close together; `polygon`; `area`, the land
+            that it stands for; and `date`, in months from the year 0, or NaN. `with_starts` puts `start` in place of
+            `date`.
         notes: What was counted and mended on the way, for the report.
         identity: The fingerprint of the labels as they were read.
     """
@@ -74,9 +75,14 @@ class Labels:
         return replace(self, pixels=pixels, notes=notes)
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(
-            f"{self.task}\n{self.pixels.to_csv(index=False, lineterminator=';')}".encode()
-        ).hexdigest()
+        """Of the places and values. Areas differ in their last digits from machine to machine, so they are apart."""
+        table = self.pixels.drop(columns="area").to_csv(index=False, lineterminator=";")
+        return hashlib.sha256(f"{self.task}\n{table}".encode()).hexdigest()
+
+    def areas(self) -> dict[str, str]:
+        """The land under each value, or for a regression under all, to six digits."""
+        values = self.pixels["value"] if self.task != "regression" else np.zeros(len(self.pixels))
+        return {str(value): f"{area:.6g}" for value, area in self.pixels["area"].groupby(values).sum().items()}
 
     def check_learnable(self, name: str, which: str = "label in the region") -> None:
         distinct = self.pixels["value"].unique()
@@ -96,8 +102,10 @@ class Labels:
 
 
 def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> Labels:
-    if path.suffix.lower() in RASTER_SUFFIXES:
-        features, spec = read_raster_labels(path, spec, grid.region), spec.model_copy(update={"column": RASTER_COLUMN})
+    is_raster = path.suffix.lower() in RASTER_SUFFIXES
+    if is_raster:
+        features = read_raster_labels(path, spec, grid.region)
+        spec = spec.model_copy(update={"column": RASTER_COLUMN})
     else:
         features = read_features(path, spec)
     if spec.task == "change":
@@ -115,6 +123,8 @@ def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> La
         raise JobError(f"{path} has no labelled points or polygons. Give each row a location, and buffer any lines.")
 
     pixels = label_pixels(shapes[placed], grid)
+    if is_raster:
+        pixels = pixels.assign(area=features[RASTER_CELLS][pixels["feature"]].to_numpy())
     _check_inside(shapes[placed], inside := pixels["feature"].nunique(), grid, path)
     notes |= {"without a point or polygon": int((~placed).sum()), "outside the region": int(placed.sum() - inside)}
     dates = label_dates(features.loc[values.index], spec.date_column, path)
@@ -160,7 +170,10 @@ def _one_label_each(pixels: pd.DataFrame, when: str, task: str, notes: dict[str,
     """Repeats count once, values of one pixel are averaged, and a pixel that is given two classes is left out."""
     by_pixel = pixels.sort_values("value").groupby([*PIXEL, when], dropna=False)
     merged = by_pixel.agg(
-        value=("value", "mean" if task == "regression" else "first"), group=("group", "min"), polygon=("polygon", "all")
+        value=("value", "mean" if task == "regression" else "first"),
+        group=("group", "min"),
+        polygon=("polygon", "all"),
+        area=("area", "max"),
     )
     kinds = by_pixel["value"].nunique()
     for what, count in ((_DUPLICATES, (by_pixel.size() - kinds).sum()), (_CONFLICTS, (kinds > 1).sum())):

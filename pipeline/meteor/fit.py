@@ -19,9 +19,9 @@ from prestomap.pipeline.meteor import examples
 from prestomap.pipeline.meteor.images import centred
 from prestomap.pipeline.progress import tally
 from prestomap.pipeline.stages.cube import Built, pixel_digests
-from prestomap.pipeline.stages.fit import adapted_file
 from prestomap.pipeline.stages.outcome import cause_of
 from prestomap.pipeline.stages.plan import Plan
+from prestomap.pipeline.stores.heads import adapted_file, is_private, write_places
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,12 @@ def adapt_maps(plan: Plan, built: Built, cluster: Cluster) -> dict[str, Adapted]
             }
             chosen = _found_changes(name, plan, built, cluster) if chosen is None else chosen
             saved = _adapt(name, chosen, about | {"labels": labels.notes if labels else {}}, plan, built, cluster)
-            plan.output.write(file, saved)
             adapted = Adapted.from_bytes(saved, file)
+        private = {key: array for key, array in adapted.extras.items() if is_private(key)}
+        if private:  # It is new, or of format 1.
+            write_places(plan.output, made_from, private)
+            adapted.extras = {key: array for key, array in adapted.extras.items() if key not in private}
+            plan.output.write(file, adapted.to_bytes())
         made[name], about = adapted, adapted.about
         log.info("fit: %s is METEOR, adapted to %d examples", name, sum(about["examples"].values()))
         if about.get("recall", 1) < examples.LEARNT:

@@ -11,13 +11,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from prestomap.pipeline import wording
 from prestomap.pipeline.assessment.census import census
-from prestomap.pipeline.assessment.run import assessment_file
+from prestomap.pipeline.assessment.saved import latest_result
 from prestomap.pipeline.assessment.text import hectares_style, with_margin
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.colours import class_colours
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.operations import journal
+from prestomap.pipeline.reporting.headlines import headline
 from prestomap.pipeline.reporting.views import Canvas, explanation
 from prestomap.pipeline.stages.plan import Plan
 from prestomap.pipeline.stores.products import COVERAGE
@@ -36,7 +38,7 @@ _SOURCES = {
 
 
 def write_report(plan: Plan, warnings: Sequence[str], cluster: Cluster) -> dict[str, Any]:
-    maps = Finished(plan.job, plan.output, plan.grid, Finished.of(plan.job).store)
+    maps = Finished.of_plan(plan)
     areas, canvas, months = census(maps, cluster), Canvas(maps), plan.job.period.each_month
     assets = resources.files("prestomap.pipeline.reporting") / "assets"
     environment = jinja2.Environment(
@@ -47,7 +49,7 @@ def write_report(plan: Plan, warnings: Sequence[str], cluster: Cluster) -> dict[
         environment.from_string((assets / "report.html").read_text("utf-8"))
         .render(
             asset=lambda name: assets.joinpath(*name.split("/")).read_text("utf-8"),
-            period=" to ".join(dict.fromkeys(month.start.strftime("%B %Y") for month in (months[0], months[-1]))),
+            period=wording.period(months[0], len(months)),
             months=[month.start.strftime("%b") for month in months],
             place=_place(plan),
             coverage=areas[COVERAGE],
@@ -88,13 +90,13 @@ def _place(plan: Plan) -> str:
 
 
 def _about(name: str, maps: Finished, areas: dict[str, Any]) -> dict[str, Any]:
-    _, arrays, saved = maps.model(name)
+    saved = maps.model(name)[2]
+    pictures = maps.places(name)
     names, about = list(areas[name].get("classes", ())), saved["about"]
-    assessment = maps.output.read_json(assessment_file(maps.period, name))
     explained = [
-        (label, *explanation(arrays[f"extras.chip{index}"], falls), float(falls.max()))
+        (label, *explanation(pictures[f"chip{index}"], falls), float(falls.max()))
         for index, label in enumerate(saved["classes"])
-        if (falls := arrays.get(f"extras.occlusion{index}")) is not None
+        if (falls := pictures.get(f"occlusion{index}")) is not None
     ]
     return {
         "name": name,
@@ -102,7 +104,11 @@ def _about(name: str, maps: Finished, areas: dict[str, Any]) -> dict[str, Any]:
         "area": areas[name],
         "applicable": areas.get(f"{name}_applicable"),
         "colours": dict(zip(names, class_colours(names), strict=True)),
-        "assessment": assessment if assessment and assessment["content"] == maps.store.attributes["content"] else None,
+        "headline": headline(name, maps, areas),
+        "assessment": latest_result(maps, name, "estimate"),
+        "test": latest_result(maps, name, "test"),
+        "labels": wording.label_periods(about["label_starts"], about["inputs"]["months"]) if "head" in about else "",
+        "gaps": wording.gap_sentences(about["gaps"]) if "gaps" in about else [],
         "profiles": {label: _profile(about["ndvi"][label]) for label in names if label in about.get("ndvi", {})},
         "explained": explained,
         "smooth": maps.job.maps[name].smooth,

@@ -16,11 +16,12 @@ from matplotlib.colors import to_hex
 from numpy.typing import NDArray
 from PIL import Image
 
+from prestomap.models.heads.decision import decide
 from prestomap.pipeline.colours import class_colours, rgb
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.grid import METRES
 from prestomap.pipeline.stores.layers import Layer
-from prestomap.pipeline.stores.products import COVERAGE, TRUE_COLOUR
+from prestomap.pipeline.stores.products import COVERAGE, TRUE_COLOUR, thresholds_of
 from prestomap.pipeline.stores.reading import Summary, class_names, values_at
 
 Pixels = NDArray[np.float32]
@@ -125,14 +126,7 @@ class Canvas:
                 continue
             yield partial(self._classed, name, name) if class_names(layer) else partial(self._shaded, name, name)
             others = {
-                "probability": partial(
-                    self._shaded,
-                    f"{name}: confidence",
-                    f"{name}_probability",
-                    "The likeliest class's probability.",
-                    (0, 1),
-                    partial(np.max, axis=0),
-                ),
+                "probability": partial(self._confidence, name),
                 "month": partial(
                     self._classed, f"{name}: month", f"{name}_month", "The first month that shows the change."
                 ),
@@ -149,6 +143,15 @@ class Canvas:
             yield from (view for suffix, view in others.items() if f"{name}_{suffix}" in held)
         months = self.store.attributes["model"]["months"]
         yield partial(self._shaded, "Coverage", COVERAGE, "Months in which a satellite saw the pixel.", (0, months))
+
+    def _confidence(self, name: str) -> View:
+        thresholds = thresholds_of(self.store.layer(f"{name}_probability"), several=False)
+
+        def of_mapped_class(probabilities: Pixels) -> Pixels:
+            return np.asarray((probabilities.T * decide("classification", probabilities.T, thresholds)).sum(1))
+
+        note = "The probability of the mapped class."
+        return self._shaded(f"{name}: confidence", f"{name}_probability", note, (0, 1), of_mapped_class)
 
     def _read(self, layer: Layer, summary: Summary | None = None) -> Pixels:
         values = values_at(self.store, layer, self._places[0], self._places[1], self.level, summary)

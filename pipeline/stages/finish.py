@@ -17,7 +17,7 @@ from prestomap.pipeline.stages.outcome import cause_of
 from prestomap.pipeline.stores.layers import Layer
 from prestomap.pipeline.stores.maps import Maps, overview_levels
 from prestomap.pipeline.stores.output import Output
-from prestomap.pipeline.stores.products import Product, class_values
+from prestomap.pipeline.stores.products import Product, class_values, thresholds_of
 from prestomap.pipeline.stores.records import Record, Records
 from prestomap.pipeline.stores.store import OVERVIEW_SHARD, Arrays
 
@@ -112,9 +112,9 @@ def _smooth_tile(work: _Work, output: Output, product: Product, metres: float) -
         np.nan_to_num(np.vstack([raw, known])), metres / METRES, mode="constant", radius=halo, axes=(1, 2)
     )
     blurred, own = blurred[:, halo:-halo, halo:-halo], known[0, halo:-halo, halo:-halo]
-    values = class_values(
-        best.name, (blurred[:-1, own] / blurred[-1, own]).T, probability.index, several=bool(best.leading)
-    )
+    smoothed = (blurred[:-1, own] / blurred[-1, own]).T
+    several = bool(best.leading)
+    values = class_values(best.name, smoothed, probability.index, thresholds_of(probability, several), several)
     with work.record.writing(output):
         for layer in product.layers:
             packed = layer.blank(*([len(layer.index)] if layer.index else []), *own.shape)

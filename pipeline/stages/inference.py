@@ -9,14 +9,15 @@ import torch
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from prestomap.models.heads.features import Features, series_features
+from prestomap.models.fast.student import Student, student_inputs
+from prestomap.models.heads.features import Features
+from prestomap.models.heads.head import Head
+from prestomap.models.heads.portions import Batch, unlearnt
 from prestomap.models.modules import Precision
-from prestomap.models.series import Series
-from prestomap.models.student import Student, student_inputs
 from prestomap.pipeline.cluster.actors import Hardware
 from prestomap.pipeline.grid import Tile, Zone
 from prestomap.pipeline.meteor.mapping import ChipMap
-from prestomap.pipeline.stages.exact import Exact, Model
+from prestomap.pipeline.stages.exact import Exact, Model, Pixels
 from prestomap.pipeline.stages.mask import MaskFiles
 from prestomap.pipeline.stages.series import Place, Reader, Stack
 from prestomap.pipeline.stores import products
@@ -24,6 +25,8 @@ from prestomap.pipeline.stores.records import Record
 from prestomap.pipeline.stores.store import Arrays
 
 Values = dict[str, NDArray[Any]]
+
+_UNLEARNT_GAP_DISTANCE = 1.1
 
 
 class MapWork(NamedTuple):
@@ -43,6 +46,12 @@ class Read(NamedTuple):
 def read_tile(reader: Reader, masks: MaskFiles, work: MapWork) -> Read:
     mask = masks.pixels(work.place.patch)
     return Read(mask, reader.read(work.place, *work.place.patch.tile.pixels(mask)) if mask.any() else None)
+
+
+def _batches(stack: Stack | None) -> Iterator[tuple[slice, Pixels]]:
+    if stack:
+        for part, series in stack.batches():
+            yield part, Pixels(series, stack.descending[part])
 
 
 class Mapper:
@@ -72,7 +81,7 @@ class Mapper:
         with ExitStack() as stack:
             for record in work.records.values():
                 stack.enter_context(record.writing(self.reader.output)).update(
-                    runtime=self.exact and self.exact.embed.runtime
+                    runtime=self.exact and self.exact.presto.embedder.runtime
                 )
             for name, numbers in self._packed(tile, read, list(work.records)).items():
                 self.store[tile.zone].write(name, tile, numbers)
@@ -84,12 +93,14 @@ class Mapper:
             for name, layer in layers.items()
         }
         places = np.flatnonzero(read.mask)
-        for part, series in read.stack.batches() if read.stack else ():
-            months = self.reader.observed_months(series)
+        for part, pixels in _batches(read.stack):
+            months = self.reader.observed_months(pixels.series)
             if products.COVERAGE in wanted:
                 packed[products.COVERAGE][places[part]] = months
             seen = months > 0
-            for name, values in self._values(series if seen.all() else series[seen], wanted) if seen.any() else ():
+            if not seen.any():
+                continue
+            for name, values in self._values(pixels.only(seen), wanted):
                 if name in layers:
                     packed[name][..., places[part][seen]] = layers[name].pack(values.T)
         for chip_map in (each for name, each in self.chip_maps.items() if name in wanted and len(places)):
@@ -97,40 +108,68 @@ class Mapper:
                 packed[name][..., places] = layers[name].pack(values[..., read.mask])
         return {name: numbers.reshape(*numbers.shape[:-1], *read.mask.shape) for name, numbers in packed.items()}
 
-    def _values(self, series: Series, wanted: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
+    def _values(self, pixels: Pixels, wanted: list[str]) -> Iterator[tuple[str, NDArray[Any]]]:
         """Layers' names and their (pixel, ...) values."""
         if products.COVERAGE in wanted:
-            colours = series.channels(("B04", "B03", "B02"))
+            colours = pixels.series.channels(("B04", "B03", "B02"))
             with np.errstate(invalid="ignore"):
                 yield products.TRUE_COLOUR, np.nansum(colours, 1) / np.isfinite(colours).sum(1)
-        if self.exact is None or not (
-            names := [name for name in wanted if name in (*self.exact.model.heads, products.EMBEDDING)]
-        ):
+        if self.exact is None:
             return
-        features = series_features(series)
-        outputs, unsure = self._outputs(self.exact, series, features, names)
-        for name, own in outputs.items():
-            head = self.exact.model.heads.get(name)
-            yield from (
-                products.head_values(name, head, own, features) if head else products.embedding_values(own)
-            ).items()
-            yield f"{name}_model", ~unsure[name]
+        heads = self.exact.model.heads
+        names = [name for name in wanted if name in (*heads, products.EMBEDDING)]
+        outputs, exact_pixels = self._outputs(self.exact, pixels, names)
+        for name in names:
+            if name in heads:
+                values = head_values(name, heads[name], outputs[name], pixels.for_head(heads[name]))
+            else:
+                values = products.embedding_values(outputs[name])
+            yield from values.items()
+            predicted = np.isfinite(values[name].reshape(len(pixels), -1)[:, 0])
+            yield f"{name}_model", np.where(predicted, ~exact_pixels[name], np.nan)
 
-    def _outputs(
-        self, exact: Exact, series: Series, features: Features, names: list[str]
-    ) -> tuple[dict[str, Features], Values]:
+    def _outputs(self, exact: Exact, pixels: Pixels, names: list[str]) -> tuple[dict[str, Features], Values]:
         """Each product's outputs, and where they are the exact model's. No product's choice depends on another's."""
-        outputs, unsure = {}, {name: np.ones(len(series), bool) for name in names}
-        if fast := [name for name in names if name in self.students]:
-            inputs = student_inputs(series, features)
+        outputs = {}
+        passed_on = {name: np.ones(len(pixels), bool) for name in names}
+        fast = [name for name in names if name in self.students]
+        if fast:
+            inputs = student_inputs(pixels.series, pixels.batch.features)
             for name in fast:
-                outputs[name], risk = self.students[name](inputs, exact.model.precision, self.device)
-                unsure[name] = risk > self.students[name].threshold
-        if (needed := np.logical_or.reduce(list(unsure.values()))).any():
-            some = (series, features) if needed.all() else (series[needed], features[needed])
-            for name, values in exact(*some, names).items():
+                guess = self.students[name](inputs, exact.model.precision, self.device)
+                outputs[name] = guess.outputs
+                passed_on[name] = self.students[name].passes_on(guess)
+        needed = np.logical_or.reduce(list(passed_on.values()))
+        if needed.any():
+            for name, values in exact(pixels.only(needed), names).items():
                 if name in outputs:
-                    outputs[name][unsure[name]] = values[unsure[name][needed]]
+                    outputs[name][passed_on[name]] = values[passed_on[name][needed]]
                 else:
                     outputs[name] = values
-        return outputs, unsure
+        return outputs, passed_on
+
+
+def head_values(name: str, head: Head, outputs: Features, batch: Batch) -> Values:
+    """The (pixel, ...) values of every layer that `head_product` may have. NaN where the head sees nothing."""
+    bounded = np.full_like(outputs, np.nan)
+    lower, upper, distance = np.full((3, len(outputs)), np.nan, np.float32)
+    for portion in batch.portions(head):
+        rows = portion.rows
+        bounded[rows] = head.bounded(outputs[rows])
+        if portion.head.interval:
+            lower[rows], upper[rows] = portion.head.interval(bounded[rows, 0])
+        if portion.head.applicability:
+            distance[rows] = portion.head.applicability(portion.features)
+
+    if head.task == "regression":
+        values: Values = {name: bounded[:, 0], f"{name}_lower": lower, f"{name}_upper": upper}
+    else:
+        values = products.class_values(name, bounded, head.classes, head.thresholds, head.task == "multilabel")
+        values[f"{name}_unsmoothed"] = bounded
+    if head.applicability and head.view:
+        # A long gap is bridged in the features, so distance alone would not show one that the head has not learnt.
+        strange = unlearnt(head, batch.cells).any((0, 1))
+        distance[strange] = np.maximum(distance[strange], _UNLEARNT_GAP_DISTANCE)
+    values[f"{name}_dissimilarity"] = distance
+    values[f"{name}_applicable"] = np.where(np.isnan(distance), np.nan, distance <= 1)
+    return values

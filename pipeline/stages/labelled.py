@@ -1,28 +1,17 @@
-"""What workers do to fit a head: read the labelled pixels, then learn from them."""
+"""What a worker does to read the labelled pixels of a tile."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from prestomap.models import tensor_file
-from prestomap.models.series import Series
 from prestomap.pipeline.grid import Box, Patch
-from prestomap.pipeline.job.maps import Map
-from prestomap.pipeline.labels.pixels import PIXEL
-from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.stages.series import Reader, Stack
 from prestomap.pipeline.stages.units import Unit
 from prestomap.stac.months import Month
-
-if TYPE_CHECKING:
-    from prestomap.models.modules import Precision
-    from prestomap.models.presto.weights import Weights
-
-_MOST_PROFILED = 30
 
 
 class Wanted(NamedTuple):
@@ -63,73 +52,3 @@ def read_labelled(work: Wanted, reader: Reader) -> tuple[pd.DataFrame, Stack]:
     if len(saved) > before:
         reader.output.write(name, tensor_file.pack("series", saved, {"pixels": identity}))
     return work.pixels, reader.assemble(zone, east, north, work.months, parts)
-
-
-@dataclass(frozen=True)
-class Fitting:
-    """One map's fit. Called with what `read_labelled` gave for every tile, it returns the head's file."""
-
-    name: str
-    spec: Map
-    labels: Labels
-    reader: Reader
-    weights: "Weights"
-    precision: "Precision"
-    about: dict[str, Any]
-
-    def __call__(self, *tiles: tuple[pd.DataFrame, Stack]) -> bytes:
-        import torch
-
-        from prestomap.models.api import Presto
-
-        labels, series = self._observed(tiles)
-        labels.check_learnable(f"maps.{self.name}", "label that a satellite observed")
-        presto = Presto(
-            self.weights,
-            self.precision,
-            "cuda" if self.spec.head == "finetune" and torch.cuda.is_available() else "cpu",
-        )
-        task: Any = labels.task
-        options: dict[str, Any] = {"head": self.spec.head, "features": self.spec.features, "classes": labels.classes}
-        head = presto.fit(series, labels.targets(), task, groups=labels.pixels["group"].to_numpy(), **options).head
-        about = (
-            head.about
-            | self.about
-            | {
-                "pixels": len(series),
-                "labels": labels.notes,
-                "spread": None if labels.classes else float(labels.pixels["value"].std()),
-                "ndvi": _profiles(labels, series),
-            }
-        )
-        return replace(head, about=about, extras={"pixels": labels.pixels[PIXEL].to_numpy(np.int64)}).to_bytes()
-
-    def _observed(self, tiles: Sequence[tuple[pd.DataFrame, Stack]]) -> tuple[Labels, Series]:
-        """In the labels' own order, so that the fit is the same for any tiling."""
-        places = pd.concat(
-            [pixels.assign(part=index, row=np.arange(len(pixels))) for index, (pixels, _) in enumerate(tiles)]
-        )
-        table = self.labels.pixels.merge(places, on=PIXEL, how="left")
-        groups = list(table.groupby(["part", "start"]))
-        length = len(self.reader.months)
-        parts = [
-            tiles[part][1].series(own["row"].to_numpy(), Month.parse(start).onwards(length))
-            for (part, start), own in groups
-        ]
-        series = Series.concatenate(parts)[np.argsort(np.concatenate([own.index for _, own in groups]))]
-        seen = self.reader.observed_months(series) > 0
-        return replace(self.labels, pixels=self.labels.pixels[seen]), series[seen]
-
-
-def _profiles(labels: Labels, series: Series) -> dict[str, list[list[float | None]]]:
-    """The quartiles of NDVI in each month, for the commonest classes."""
-    if labels.task != "classification":
-        return {}
-    ndvi, values = pd.DataFrame(series.ndvi(), dtype=float), labels.pixels["value"].to_numpy()
-    quartiles = {
-        name: ndvi[values == name].quantile([0.25, 0.5, 0.75]).round(3)
-        for name in labels.pixels["value"].value_counts().index[:_MOST_PROFILED]
-    }
-    return {
-        name: table.astype(object).where(table.notna(), None).to_numpy().tolist() for name, table in quartiles.items()
-    }

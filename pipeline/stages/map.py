@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from prestomap.models.fast.student import Student
 from prestomap.models.heads.head import Head
 from prestomap.models.meteor.adapt import Adapted
 from prestomap.models.presto.weights import PUBLISHED
-from prestomap.models.student import Student
 from prestomap.pipeline.cluster.actors import through_actors
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.digests import Digests

@@ -15,9 +15,11 @@ from prestomap.pipeline.job.region import read_region
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.periods import with_periods
 from prestomap.pipeline.labels.pixels import by_tile
+from prestomap.pipeline.labels.priors import check_priors
 from prestomap.pipeline.labels.read import Labels, read_labels
 from prestomap.pipeline.progress import counted
 from prestomap.pipeline.stages import search
+from prestomap.pipeline.stages.directions import RADAR_DIRECTIONS
 from prestomap.pipeline.stages.units import Units
 from prestomap.pipeline.stores.output import FORMAT_VERSION, Output
 from prestomap.stac.months import Month
@@ -78,6 +80,7 @@ def check(job: Job, with_model: bool, look_at_output: bool = True) -> Checked:
         if spec.labels:
             own = read_labels(Path(job.locate(spec.labels)), spec, grid)
             labels[name] = with_periods(name, own, job, output if look_at_output else None)
+            check_priors(name, spec, labels[name])
     heads = {name: _read_head(job.locate(spec.fitted), name) for name, spec in job.maps.items() if spec.fitted}
     weights = load_weights(job, job.model.weights) if job.uses_presto and job.model.weights != "pretrain" else None
     for name, head in heads.items():
@@ -100,6 +103,8 @@ def make_plan(checked: Checked, refresh: search.Refresh) -> Plan:
     search.report(searches.found)
     plan = Plan(**vars(checked), units=Units(job, grid, searches, set().union(*further.values())))
     plan.units.weather_cells  # noqa: B018  Raises now, not after the cube, if the weather misses the region.
+    for name, head in checked.heads.items():
+        _check_directions(name, head, set(plan.units.all_directions.values()))
     output.write_json(_PLAN, {"format_version": FORMAT_VERSION, **plan.summary(), "job": describe_job(job)})
     return plan
 
@@ -175,6 +180,15 @@ def check_head_fits(name: str, head: "Head", job: Job, weights: "Weights | None"
                 f"maps.{name}: the head was fitted with {key} {fitted[key]}, and this job has {value}. "
                 "Make the job match, or give `labels` and `label_period` so that it is fitted anew."
             )
+
+
+def _check_directions(name: str, head: "Head", directions: set[str]) -> None:
+    learnt = head.about["inputs"].get(RADAR_DIRECTIONS)
+    if learnt and not directions <= set(learnt):
+        raise JobError(
+            f"maps.{name}: the head was fitted with {learnt[0]} radar, and this job has "
+            f"{min(directions - set(learnt))}. Set `direction: {learnt[0]}` for `sources.s1`, or give `labels`."
+        )
 
 
 def describe_job(job: Job) -> Any:

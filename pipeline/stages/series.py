@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from prestomap.models import tensor_file
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, OPTICAL, RADAR, Series
 from prestomap.pipeline.grid import Box, Index, Patch, Zone
+from prestomap.pipeline.stages.directions import is_descending
 from prestomap.pipeline.stages.plan import Plan
 from prestomap.pipeline.stages.units import Unit
 from prestomap.pipeline.stores.cube import LAYERS
@@ -39,7 +40,10 @@ def read_weather(output: Output, zone: Zone, month: Month) -> tensor_file.Arrays
 
 @dataclass(frozen=True)
 class Stack:
-    """Some pixels as the cube packs them: each layer (month, pixel) or (pixel,), and the weather on its own cells."""
+    """Some pixels as the cube packs them: each layer (month, pixel) or (pixel,), and the weather on its own cells.
+
+    `descending` says for each pixel whether its radar is of descending passes.
+    """
 
     months: tuple[Month, ...]
     layers: tuple[Layer, ...]
@@ -47,6 +51,7 @@ class Stack:
     latlon: NDArray[np.float64]
     weather: Mapping[str, NDArray[np.float32]]
     cells: Axes | None
+    descending: NDArray[np.bool_]
 
     def __len__(self) -> int:
         return len(self.latlon)
@@ -93,11 +98,13 @@ class Reader:
     kinds: tuple[Kind, ...]
     weather_cells: Mapping[Zone, Axes]
     network: Network
+    directions: Mapping[str, str]
 
     @classmethod
     def of(cls, plan: Plan, cube: Mapping[Zone, Arrays]) -> "Reader":
         units = plan.units
-        return cls(plan.output, cube, units.months, units.kinds, units.weather_cells, plan.job.network)
+        directions = units.all_directions if plan.job.maps else {}  # Only heads ask for them.
+        return cls(plan.output, cube, units.months, units.kinds, units.weather_cells, plan.job.network, directions)
 
     def layers(self, *kinds: Kind) -> tuple[Layer, ...]:
         return tuple(
@@ -145,7 +152,9 @@ class Reader:
         cells = self.weather_cells.get(zone)
         monthly = [read_weather(self.output, zone, month) for month in months] if cells else []
         weather = {name: np.stack([fields[name] for fields in monthly]) for name in WEATHER if monthly}
-        return Stack(months, self.layers(), packed, np.column_stack(zone.lonlat(east, north)[::-1]), weather, cells)
+        latlon = np.column_stack(zone.lonlat(east, north)[::-1])
+        descending = is_descending(self.directions, zone, east, north)
+        return Stack(months, self.layers(), packed, latlon, weather, cells, descending)
 
     def observed_months(self, series: Series) -> NDArray[np.int64]:
         """(pixel,) months with an observation. A pixel with none gets no prediction from weather and place alone.

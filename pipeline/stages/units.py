@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, Box, Grid, Index, Patch, Tile, Zone
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.stages.directions import square_name
 from prestomap.pipeline.stages.search import CELL_METRES, Searches, cell_area, cells
 from prestomap.pipeline.stores.cube import LAYERS
 from prestomap.stac.bands import Kind
@@ -139,9 +140,7 @@ class Units:
         trees = {kind: shapely.STRtree([scene.reach for scene in own]) for kind, own in scenes.items()}
         digests = {(kind, scene.id): self._digest(kind, scene) for kind, own in scenes.items() for scene in own}
         covers = {month: landcover.for_month(scenes.get("landcover", ()), month) for month in months}
-        directions = self._choose_directions(
-            block, tuple(scene for scene in scenes.get("s1", ()) if scene.month in self.months)
-        )
+        directions = self._choose_directions(block, scenes.get("s1", ()))
         cloud_buffer = self.job.sources.s2.cloud_buffer if self.job.sources.s2 else 0
 
         for patch in block.patches(only):
@@ -171,12 +170,22 @@ class Units:
             by_month.get(scene.month, []).append(scene)
         return by_month
 
+    @cached_property
+    def all_directions(self) -> dict[str, str]:
+        """`directions`, once every square of the region has chosen."""
+        if self.job.sources.s1 is None:
+            return {}
+        for block in self.grid.blocks:
+            self._choose_directions(block, self.searches.load("s1", block).scenes)
+        return self.directions
+
     def _choose_directions(self, block: Block, scenes: tuple[Scene, ...]) -> Directions:
         if (source := self.job.sources.s1) is None:
             return {}
+        scenes = tuple(scene for scene in scenes if scene.month in self.months)
         chosen, zone = {}, block.extent.zone
         for cell in cells(block.extent.bounds):
-            key = f"{zone.name}/{cell[0]}_{cell[1]}"
+            key = square_name(zone, *cell)
             if source.direction != "auto":
                 self.directions[key] = source.direction
             elif key not in self.directions and (

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prestomap.models.heads.decision import decide, plain_thresholds
 from prestomap.pipeline.stores.layers import Layer, class_attributes
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 EMBEDDING = "embedding"
 COVERAGE = "observed_months"
 TRUE_COLOUR = "true_colour"
+THRESHOLDS = "class_thresholds"
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,32 @@ def class_layers(name: str, classes: tuple[str, ...], several: bool = False) -> 
     return Layer(name, dtype, {"long_name": name, **class_attributes(codes, classes)}, overview="mode"), probability
 
 
+def head_layers(name: str, head: "Head") -> tuple[Layer, Layer]:
+    """`class_layers`, with the thresholds that turn the probabilities into the classes."""
+    best, probability = class_layers(name, head.classes, head.task == "multilabel")
+    return best, replace(probability, attributes={**probability.attributes, THRESHOLDS: head.thresholds.tolist()})
+
+
 def class_values(
-    name: str, probabilities: NDArray[np.float32], classes: tuple[str, ...], several: bool = False
+    name: str,
+    probabilities: NDArray[np.float32],
+    classes: tuple[str, ...],
+    thresholds: NDArray[np.float32],
+    several: bool,
 ) -> dict[str, NDArray[Any]]:
-    """The (pixel, ...) values of `class_layers`."""
-    best = probabilities > 0.5 if several else np.array(class_codes(classes))[probabilities.argmax(1)]
+    """The (pixel, ...) values of `head_layers`."""
+    if several:
+        best = np.where(np.isnan(probabilities), np.nan, decide("multilabel", probabilities, thresholds))
+    else:
+        codes = np.array(class_codes(classes))[decide("classification", probabilities, thresholds).argmax(1)]
+        best = np.where(np.isnan(probabilities[:, 0]), np.nan, codes)
     return {name: best, f"{name}_probability": probabilities}
+
+
+def thresholds_of(probability: Layer, several: bool) -> NDArray[np.float32]:
+    """A stored layer's. METEOR's and those of format 1 have the plain ones."""
+    plain = plain_thresholds("multilabel" if several else "classification", len(probability.index))
+    return np.array(probability.attributes.get(THRESHOLDS, plain), np.float32)
 
 
 def head_product(name: str, head: "Head", smoothed: bool) -> Product:
@@ -69,7 +91,7 @@ def head_product(name: str, head: "Head", smoothed: bool) -> Product:
             Layer(f"{name}_{end}", "float32", {"long_name": f"{end} end of the 90% conformal interval"}) for end in ends
         ]
     else:
-        layers = list(class_layers(name, head.classes, head.task == "multilabel"))
+        layers = list(head_layers(name, head))
         layers = [replace(layers[1], name=f"{name}_unsmoothed", overview=None)] if smoothed else layers
     if head.applicability:
         about = {"long_name": "distance to the nearest label; above 1 is unlike any", "units": "1"}
@@ -82,27 +104,7 @@ def head_product(name: str, head: "Head", smoothed: bool) -> Product:
 
 
 def smoothed_product(raw: Product, head: "Head", metres: float) -> Product:
-    return Product(
-        f"{raw.name}~smoothed",
-        f"{raw.recipe}-{metres:g}",
-        class_layers(raw.name, head.classes, head.task == "multilabel"),
-    )
-
-
-def head_values(
-    name: str, head: "Head", outputs: NDArray[np.float32], features: NDArray[np.float32]
-) -> dict[str, NDArray[Any]]:
-    """The (pixel, ...) values of every layer that `head_product` may have."""
-    if head.task == "regression":
-        values: dict[str, NDArray[Any]] = {name: outputs[:, 0]}
-        if head.interval:
-            values[f"{name}_lower"], values[f"{name}_upper"] = head.interval(outputs[:, 0])
-    else:
-        values = class_values(name, outputs, head.classes, head.task == "multilabel") | {f"{name}_unsmoothed": outputs}
-    if head.applicability:
-        distance = head.applicability(features)
-        values |= {f"{name}_dissimilarity": distance, f"{name}_applicable": distance <= 1}
-    return values
+    return Product(f"{raw.name}~smoothed", f"{raw.recipe}-{metres:g}", head_layers(raw.name, head))
 
 
 def embedding_product(recipe: str, width: int) -> Product:

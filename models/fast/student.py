@@ -1,16 +1,16 @@
 """Fast mode's model: a small network that imitates the encoder and one head, and knows when not to be trusted."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import betaincinv
 from torch import Tensor, nn
 from torch.nn import functional
 
 from prestomap.models import tensor_file
+from prestomap.models.heads.decision import decide, plain_thresholds
 from prestomap.models.heads.estimators import Scaler
 from prestomap.models.heads.features import Features
 from prestomap.models.modules import Precision, arrays_of, mixed, seeded
@@ -18,9 +18,9 @@ from prestomap.models.series import CHANNELS, NO_LANDCOVER, WEATHER, Series
 
 Goal = Literal["classification", "multilabel", "regression", "embedding"]
 
-CONFIDENCE = 0.95
 _WIDTH, _BATCH, _EPOCHS, _MOST_STEPS = 256, 512, 30, 5000
 _USUAL = 0.998
+_TINY = np.float32(1e-30)
 # Pixels come in a random order, so the first are a fair sample to take statistics of.
 _SCALED = 20_000
 
@@ -34,19 +34,11 @@ def student_inputs(series: Series, features: Features) -> Features:
     return np.concatenate([features.T, gaps, weather, cover, series.latlon.T], dtype=np.float32).T
 
 
-def agrees(goal: Goal, fast: Features, exact: Features, tolerance: float) -> NDArray[np.bool_]:
-    """The same classes; a value within the tolerance; or an embedding whose cosine is within it of 1."""
-    if goal == "classification":
-        return np.asarray(fast.argmax(1) == exact.argmax(1))
-    return np.asarray(
-        ((fast > 0.5) == (exact > 0.5)).all(1) if goal == "multilabel" else error(goal, fast, exact) <= tolerance
-    )
+class Guess(NamedTuple):
+    """(pixel, output) as the exact model would give them, and each pixel's risk: infinite for an unusual one."""
 
-
-def error(goal: Goal, fast: Features, exact: Features) -> Features:
-    if goal == "embedding":
-        return np.asarray(1 - (fast * exact).sum(1) / np.linalg.norm(fast, axis=1) / np.linalg.norm(exact, axis=1))
-    return np.asarray(np.abs(fast - exact).max(1))
+    outputs: Features
+    risk: Features
 
 
 def _network(inputs: int, outputs: int) -> nn.Sequential:
@@ -57,32 +49,43 @@ def _network(inputs: int, outputs: int) -> nn.Sequential:
 
 @dataclass(frozen=True)
 class Student:
-    """A pixel goes to the exact model if its risk is above `threshold`, which it always is if it is unlike the sample.
+    """A pixel goes to the exact model if its risk is above `threshold`, or if its margin for a class is in `bands`.
 
     `arrays` has the network, the scaling of its inputs and outputs, and the `whitening` under which the sample's pixels
-    have a length of at most 1, but for one in 500.
+    have a length of at most 1, but for one in 500. For classes it also has the head's `thresholds`.
     """
 
     goal: Goal
     tolerance: float
     arrays: tensor_file.Arrays
-    threshold: float = -1e30
+    threshold: float = 1e30
     about: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def distil(cls, goal: Goal, tolerance: float, inputs: Features, exact: Features, precision: Precision) -> "Student":
-        scaler, numeric = Scaler.of(inputs[:_SCALED]), goal in ("regression", "embedding")
+    def distil(
+        cls,
+        goal: Goal,
+        tolerance: float,
+        inputs: Features,
+        exact: Features,
+        precision: Precision,
+        thresholds: Features | None = None,
+    ) -> "Student":
+        """It passes on only unusual pixels, until it is tightened."""
+        scaler = Scaler.of(inputs[:_SCALED])
+        numeric = goal in ("regression", "embedding")
+        thresholds = plain_thresholds(goal, exact.shape[1]) if thresholds is None else thresholds
         scaled = torch.from_numpy(np.ascontiguousarray(scaler(inputs)))
         centre, scale = (exact.mean(0), exact.std(0).mean() + 1e-9) if numeric else (np.zeros_like(exact[0]), 1)
-        targets, steps = (
-            torch.tensor((exact - centre) / scale),
-            min(_MOST_STEPS, max(600, _EPOCHS * len(scaled) // _BATCH)),
-        )
+        targets = torch.tensor((exact - centre) / scale)
+        steps = min(_MOST_STEPS, max(600, _EPOCHS * len(scaled) // _BATCH))
+        chances = np.ones(len(exact)) if numeric else _chances(decide(goal, exact, thresholds))
+        batches = np.random.default_rng(0).choice(len(exact), (steps, _BATCH), p=chances / chances.sum())
         with seeded(0):
             network = _network(scaled.shape[1], exact.shape[1] + 1)
             optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
             rates = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=steps, pct_start=0.1)
-            for batch in torch.randint(len(scaled), (steps, _BATCH)):
+            for batch in torch.from_numpy(batches):
                 with mixed(precision, scaled.device):
                     outputs = network(scaled[batch]).float()
                 optimiser.zero_grad()
@@ -97,11 +100,32 @@ class Student:
             "output_scale": np.array([scale], np.float32),
             "whitening": whitening.numpy(),
         }
-        return cls(goal, tolerance, arrays_of(network) | scaler.arrays() | scaling)
+        student = cls(goal, tolerance, arrays_of(network) | scaler.arrays() | scaling)
+        return student if numeric else student.with_arrays(thresholds=thresholds)
+
+    def with_arrays(self, **arrays: NDArray[Any]) -> "Student":
+        return replace(self, arrays=self.arrays | arrays)
+
+    @property
+    def _classes(self) -> int:
+        return len(self.arrays["4.bias"]) - 1
+
+    @property
+    def thresholds(self) -> Features:
+        return self.arrays.get("thresholds", plain_thresholds(self.goal, self._classes))
+
+    @property
+    def bands(self) -> Features:
+        """(2, class): the lowest and the highest margin at which a pixel is passed on."""
+        return self.arrays.get("bands", np.zeros((2, self._classes), np.float32))
+
+    @property
+    def strata(self) -> NDArray[np.intp]:
+        """The rare classes, each of which has a stratum in an audit."""
+        return np.flatnonzero(np.isfinite(self.arrays.get("stratum_edges", np.zeros(0))))
 
     @torch.no_grad()
-    def __call__(self, inputs: Features, precision: Precision, device: str = "cpu") -> tuple[Features, Features]:
-        """(pixel, output) as the exact model would give them, and each pixel's risk."""
+    def __call__(self, inputs: Features, precision: Precision, device: str = "cpu") -> Guess:
         own = {key: torch.tensor(value, device=device) for key, value in self.arrays.items()}
         scaled = torch.from_numpy(Scaler(self.arrays["centre"], self.arrays["inverse_scale"])(inputs)).to(device)
         with mixed(precision, scaled.device):
@@ -113,47 +137,45 @@ class Student:
         values, risk = outputs[:, :-1], outputs[:, -1]
         if self.goal == "classification":
             values = values.softmax(1)
-            risk = values.topk(2).values.diff()[:, 0]
+            leanings = functional.normalize(values / values.new_tensor(self.thresholds), p=1)
+            risk = leanings.topk(2).values.diff()[:, 0]
         elif self.goal == "multilabel":
             values = values.sigmoid()
-            risk = -(values - 0.5).abs().amin(1)
+            risk = -(values - values.new_tensor(self.thresholds)).abs().amin(1)
         else:
             values = values * own["output_scale"] + own["output_centre"]
-        return values.cpu().numpy(), risk.masked_fill(unusual, torch.inf).nan_to_num(torch.inf, torch.inf).cpu().numpy()
+        risk = risk.masked_fill(unusual, torch.inf).nan_to_num(torch.inf, torch.inf)
+        return Guess(values.cpu().numpy(), risk.cpu().numpy())
 
-    def calibrated(self, inputs: Features, exact: Features, allowed: float, precision: Precision) -> "Student":
-        """With the highest threshold under which at most the share `allowed` of these pixels would disagree."""
-        fast, risk = self(inputs, precision)
-        order = np.argsort(risk)
-        fits = ((~agrees(self.goal, fast, exact, self.tolerance))[order].cumsum() <= allowed * len(risk)) & np.isfinite(
-            risk[order]
-        )
-        return replace(self, threshold=float(risk[order][fits].max(initial=-1e30)))
+    def passes_on(self, guess: Guess) -> NDArray[np.bool_]:
+        passed: NDArray[np.bool_] = guess.risk > self.threshold
+        if "bands" in self.arrays:
+            margins = self.margins(guess.outputs)
+            passed |= ((self.bands[0] <= margins) & (margins <= self.bands[1])).any(1)
+        return passed
 
-    def audit(
-        self, inputs: Features, exact: Features, clusters: NDArray[Any], classes: tuple[str, ...], precision: Precision
-    ) -> dict[str, Any]:
-        """What the map would be at these pixels, against the exact model. Bounds are one-sided, at 95%."""
-        fast, risk = self(inputs, precision)
-        fast = np.where((passed_on := risk > self.threshold)[:, None], exact, fast)
-        same, errors = agrees(self.goal, fast, exact, self.tolerance), error(self.goal, fast, exact)
-        result = _share(same, clusters) | {"exact_share": float(passed_on.mean())}
-        if not classes:
-            measure = "1 - cosine" if self.goal == "embedding" else "absolute"
-            return result | {
-                "tolerance": self.tolerance,
-                "error": measure,
-                "mean_error": float(errors.mean()),
-                "largest_error": float(errors.max()),
-            }
-        members = exact > 0.5 if self.goal == "multilabel" else exact.argmax(1)[:, None] == np.arange(len(classes))
-        return result | {
-            "classes": {
-                name: _share(same[own], clusters[own])
-                for name, own in zip(classes, members.T, strict=True)
-                if own.any()
-            }
-        }
+    def margins(self, probabilities: Features) -> Features:
+        """(pixel, class): in log odds, how far it is inside the class, or below zero how far outside."""
+        leanings: Features = np.log(probabilities / self.thresholds + _TINY)
+        if self.goal == "multilabel":
+            return np.asarray(leanings - np.log((1 - probabilities) / (1 - self.thresholds) + _TINY))
+        second, first = np.partition(leanings, -2, axis=1)[:, -2:].T[..., None]
+        return np.asarray(leanings - np.where(leanings == first, second, first))
+
+    def decide(self, probabilities: Features) -> NDArray[np.bool_]:
+        return decide(self.goal, probabilities, self.thresholds)
+
+    def agrees(self, fast: Features, exact: Features) -> NDArray[np.bool_]:
+        """The same classes; a value within the tolerance; or an embedding whose cosine is within it of 1."""
+        if self.goal in ("classification", "multilabel"):
+            return np.asarray((self.decide(fast) == self.decide(exact)).all(1))
+        return self.error(fast, exact) <= self.tolerance
+
+    def error(self, fast: Features, exact: Features) -> Features:
+        if self.goal == "embedding":
+            lengths = np.linalg.norm(fast, axis=1) * np.linalg.norm(exact, axis=1)
+            return np.asarray(1 - (fast * exact).sum(1) / lengths)
+        return np.asarray(np.abs(fast - exact).max(1))
 
     def to_bytes(self) -> bytes:
         return tensor_file.pack(
@@ -177,10 +199,7 @@ def _loss(goal: Goal, outputs: Tensor, targets: Tensor) -> Tensor:
     return errors.mean() + 0.02 * (outputs[:, -1] + errors.detach() * (-outputs[:, -1]).exp()).mean()
 
 
-def _share(same: NDArray[np.bool_], clusters: NDArray[Any]) -> dict[str, Any]:
-    """Clopper and Pearson's bound, on the smaller sample that pixels drawn in clusters are worth."""
-    share, size = float(same.mean()), len(same)
-    spread = (np.bincount(np.unique(clusters, return_inverse=True)[1], same - share) ** 2).sum()
-    worth = size / max(1, spread / max(size * share * (1 - share), 1e-12))
-    bound = float(betaincinv(share * worth, (1 - share) * worth + 1, 1 - CONFIDENCE)) if share else 0.0
-    return {"agreement": share, "lower_bound": bound, "pixels": size}
+def _chances(members: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """How often to show each pixel. One of a rare class is shown more often, so that the class is learnt at all."""
+    rarity = 1 / np.sqrt(np.maximum(members.mean(0), 1 / len(members)))
+    return np.asarray((members * rarity).max(1).clip(1))

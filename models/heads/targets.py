@@ -1,0 +1,78 @@
+"""Labels as the targets that a head learns, and the land that each stands for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from prestomap.models.errors import ModelError
+from prestomap.models.heads.estimators import Task
+from prestomap.models.heads.features import Features
+
+Priors = Literal["labels", "equal"] | Mapping[Any, float]
+
+
+def encode_targets(
+    labels: NDArray[Any], task: Task, classes: Sequence[str] | None = None
+) -> tuple[tuple[str, ...], Features]:
+    """The classes, and (sample, output) targets."""
+    if task not in ("classification", "multilabel", "regression"):
+        raise ModelError(f"task is {task!r}. Use classification, multilabel or regression.")
+    if labels.ndim != (2 if task == "multilabel" else 1):
+        raise ModelError(f"labels has shape {labels.shape}. Give one for each sample, or for `multilabel` a row.")
+    if (task != "classification" and labels.dtype.kind not in "biuf") or (
+        labels.dtype.kind == "f" and not np.isfinite(labels).all()
+    ):
+        raise ModelError(f"labels holds NaN or text, which a {task} cannot learn. Leave those samples out.")
+    if task == "regression":
+        return (), labels[:, None].astype(np.float32)
+    if task == "multilabel":
+        return tuple(classes or map(str, range(labels.shape[1]))), (labels > 0).astype(np.float32)
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        raise ModelError('labels holds fractions. To learn values, give task="regression".')
+    names = tuple(classes or map(str, np.unique(labels)))
+    targets = (labels.astype(str)[:, None] == np.array(names)).astype(np.float32)
+    if len(names) < 2 or not targets.any(1).all():
+        raise ModelError(f"The classes are {', '.join(names)}. Give at least two, and one for every label.")
+    return names, targets
+
+
+def land_of(
+    task: Task, classes: tuple[str, ...], targets: Features, areas: ArrayLike | None, priors: Priors
+) -> NDArray[np.float64]:
+    """The land that each sample stands for: its area, scaled so that the classes have the shares of the priors."""
+    land = np.ones(len(targets)) if areas is None else np.asarray(areas, np.float64)
+    if land.shape != (len(targets),) or not (np.isfinite(land) & (land > 0)).all():
+        raise ModelError(f"There are {len(targets)} samples, so give as many `areas`, each above 0.")
+    if isinstance(priors, str) and priors == "labels":
+        return land
+    if task != "classification":
+        raise ModelError(f"`priors` are the shares of classes that exclude each other, which a {task} has not.")
+    labelled = land @ targets
+    return np.asarray(land * (targets @ (class_shares(priors, classes, labelled) / np.maximum(labelled, 1e-300))))
+
+
+def class_shares(priors: Priors, classes: tuple[str, ...], labelled: NDArray[Any]) -> NDArray[np.float64]:
+    """Classes that the priors do not name share what is left, in the proportions of their labelled areas."""
+    if isinstance(priors, str):
+        if priors not in ("labels", "equal"):
+            raise ModelError(f"`priors` is {priors!r}. Use labels, equal, or a share for each class.")
+        shares = np.ones(len(classes)) if priors == "equal" else labelled
+        return np.asarray(shares / shares.sum())
+    stated = {str(name): float(share) for name, share in priors.items()}
+    unknown = [name for name in stated if name not in classes]
+    if unknown:
+        raise ModelError(f"`priors` names {unknown[0]}, which no label has. The classes are {', '.join(classes)}.")
+    if not all(0 < share < np.inf for share in stated.values()):
+        raise ModelError("Every share in `priors` must be above 0. To do without a class, leave its labels out.")
+    shares = np.array([stated.get(name, 0) for name in classes], np.float64)
+    unnamed = shares == 0
+    if unnamed.any():
+        if shares.sum() > 1 - 1e-9:
+            raise ModelError(
+                f"`priors` adds up to {shares.sum():g}, which leaves nothing for {classes[unnamed.argmax()]}. "
+                "Name every class, or give shares that add up to less than 1."
+            )
+        shares[unnamed] = (1 - shares.sum()) * labelled[unnamed] / labelled[unnamed].sum()
+    return np.asarray(shares / shares.sum())

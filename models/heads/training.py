@@ -1,0 +1,131 @@
+"""Labelled samples as a head learns from them, and what learning leaves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prestomap.models.errors import ModelError
+from prestomap.models.heads.blocks import FEWEST_BLOCKS, FOLDS, Blocks
+from prestomap.models.heads.estimators import Task
+from prestomap.models.heads.features import Features
+from prestomap.models.heads.head import Head
+
+_FEWEST_BALANCED = 10
+_MOST_VALIDATED = 4000
+_FEWEST_VALIDATED_OF_A_CLASS = 100
+
+
+@dataclass(frozen=True)
+class Training:
+    """Labelled samples.
+
+    Attributes:
+        targets: (sample, output): one-hot, many-hot or one value.
+        land: How much of the map each sample stands for, in any unit. Without it, all count the same.
+    """
+
+    task: Task
+    classes: tuple[str, ...]
+    embeddings: Features
+    series: Features
+    targets: Features
+    blocks: Blocks
+    land: NDArray[np.float64] | None = None
+
+    @property
+    def strata(self) -> NDArray[np.intp]:
+        return self.targets.argmax(1) if self.task == "classification" else np.zeros(len(self.targets), np.intp)
+
+    @property
+    def can_be_validated(self) -> bool:
+        return len(self.blocks) >= FEWEST_BLOCKS
+
+    def check_classes(self) -> None:
+        absent = [name for name, members in zip(self.classes, self.targets.T, strict=False) if not members.any()]
+        if absent:
+            raise ModelError(f"There is no example of {', '.join(absent)}. Add labels, or leave the class out.")
+
+    def limits(self) -> tuple[float, float] | None:
+        """The lowest and highest value of a regression."""
+        return (float(self.targets.min()), float(self.targets.max())) if self.task == "regression" else None
+
+    def weights(self) -> NDArray[np.float64]:
+        """For learning, classes are balanced, but a handful of labels does not get the weight of a whole class."""
+        weights = 1 / np.maximum(np.bincount(self.strata), _FEWEST_BALANCED)[self.strata]
+        return np.asarray(weights / weights.mean())
+
+    def land_weights(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
+        """For calibrating and scoring on some rows: among them, each class has the share that it has of all the land.
+
+        They sum to what the rows are worth as independent samples, which lies between their groups and their number.
+        """
+        land = np.ones(len(self.targets)) if self.land is None else self.land
+        strata = self.strata[rows]
+        weights = land[rows] * np.bincount(self.strata, land)[strata] / np.bincount(strata, land[rows])[strata]
+        worth = (len(rows) * len(np.unique(self.blocks.groups[rows]))) ** 0.5
+        return np.asarray(weights * worth / weights.sum())
+
+    def priors(self) -> NDArray[np.float64]:
+        """Each class's share of the land."""
+        return np.asarray(np.average(self.targets, axis=0, weights=self.land), np.float64)
+
+    def balancing(self) -> NDArray[np.float64]:
+        """The logarithm of each class's prior over its share of the `weights`."""
+        return np.asarray(np.log(self.priors() / np.average(self.targets, axis=0, weights=self.weights())))
+
+    def in_one_block(self) -> NDArray[np.bool_]:
+        """(class,): those that cannot be validated, since no head can both learn them and meet them in a new place."""
+        return np.array([len(np.unique(self.blocks.index[members])) < 2 for members in self.targets.T > 0.5])
+
+    def folds(self, seed: int) -> NDArray[np.intp]:
+        """Each sample's fold: that of its block.
+
+        Samples that cannot be validated so are cut into runs, one for each fold. They calibrate, and are never scored.
+        """
+        if self.can_be_validated:
+            folds = self.blocks.folds(self.strata, seed)
+            uncut = np.flatnonzero(self.in_one_block()) if self.task == "classification" else np.array([], int)
+        else:
+            folds = np.zeros(len(self.targets), np.intp)
+            uncut = np.unique(self.strata)
+        for stratum in uncut:
+            rows = np.flatnonzero(self.strata == stratum)
+            folds[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + stratum) % FOLDS
+        return folds
+
+    def validated_rows(self) -> NDArray[np.intp]:
+        """All, or a fixed share that has every block and enough of each rare class."""
+        order = np.random.default_rng(0).permutation(len(self.targets))
+        one_of_each_block = order[np.unique(self.blocks.index[order], return_index=True)[1]]
+        strata = np.unique(self.strata)
+        fewest = min(_FEWEST_VALIDATED_OF_A_CLASS, _MOST_VALIDATED // (2 * len(strata)) + 1)
+        of_each_class = [order[self.strata[order] == stratum][:fewest] for stratum in strata]
+        return np.unique(np.concatenate([order[:_MOST_VALIDATED], one_of_each_block, *of_each_class]))
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """Outputs for some rows, before calibration, each from a model that had not learnt that row's fold."""
+
+    rows: NDArray[np.intp]
+    outputs: Features
+
+
+@dataclass(frozen=True)
+class Learnt:
+    """A head that is not calibrated yet.
+
+    Attributes:
+        folds: Of every sample.
+        unseen: To calibrate on.
+        honest: To score on, in `scored_folds`: no choice was made on these either. None if it is not to be scored.
+    """
+
+    head: Head
+    training: Training
+    folds: NDArray[Any]
+    unseen: Unseen
+    honest: Unseen | None = None
+    scored_folds: tuple[int, ...] = tuple(range(FOLDS))

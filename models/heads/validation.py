@@ -1,0 +1,207 @@
+"""Calibrate heads that have learnt, join them into one, and say how well that does in places that it has not seen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prestomap.models.heads.blocks import FEWEST_BLOCKS
+from prestomap.models.heads.calibration import MOST_POWER, Calibration, matched_thresholds
+from prestomap.models.heads.decision import decide
+from prestomap.models.heads.estimators import TREES, Examples, Forest, Scaler
+from prestomap.models.heads.features import Features
+from prestomap.models.heads.head import Head
+from prestomap.models.heads.scores import class_calibration, intervals, scores
+from prestomap.models.heads.training import Learnt, Training, Unseen
+from prestomap.models.heads.uncertainty import Applicability, Interval
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    """The same rows as each head predicted them, head after head, each with that head's share of the map."""
+
+    rows: NDArray[np.intp]
+    outputs: Features
+    shares: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, rows: NDArray[np.intp], outputs: Sequence[Features], shares: Sequence[float]) -> "_Pooled":
+        return cls(np.tile(rows, len(outputs)), np.vstack(outputs), np.repeat(shares, len(rows)))
+
+    def __getitem__(self, chosen: NDArray[np.bool_]) -> "_Pooled":
+        return _Pooled(self.rows[chosen], self.outputs[chosen], self.shares[chosen])
+
+    def weights(self, training: Training) -> NDArray[np.float64]:
+        rows, position = np.unique(self.rows, return_inverse=True)
+        return np.asarray(training.land_weights(rows)[position] * self.shares)
+
+    def thresholds(self, training: Training) -> Features:
+        return matched_thresholds(training.task, self.outputs, training.targets[self.rows], self.weights(training))
+
+
+def conclude(parts: Sequence[Learnt], shares: Sequence[float] = (1,), seed: int = 0) -> Head:
+    """One head from those that learnt the same labels with different gaps, each for a share of the map."""
+    training = parts[0].training
+    shares = [share / sum(shares) for share in shares]
+    heads = [part.head for part in parts]
+    about: dict[str, Any] = {}
+    if training.task != "regression":
+        heads = _calibrated(parts, shares)
+        about["priors"] = dict(zip(training.classes, training.priors().tolist(), strict=True))
+
+    statement = _why_not_validated(training)
+    if statement:
+        about["accuracy"] = {"statement": statement}
+    elif parts[0].honest:
+        baselines = [_raw_band_forest(part, seed) for part in parts]
+        about["accuracy"] = _accuracy(parts, [outputs for outputs, _ in baselines], shares)
+        heads = [
+            _with_uncertainty(head, part, importances)
+            for head, part, (_, importances) in zip(heads, parts, baselines, strict=True)
+        ]
+    return replace(heads[0], alternatives=tuple(heads[1:]), about=heads[0].about | about)
+
+
+def _why_not_validated(training: Training) -> str:
+    if not training.can_be_validated:
+        return (
+            f"The labels lie in only {len(training.blocks)} blocks of {training.blocks.metres} m, and an honest "
+            f"accuracy needs {FEWEST_BLOCKS}. Spread more labels over the region."
+        )
+    if training.task == "classification" and (~training.in_one_block()).sum() < 2:
+        return "Fewer than two classes have labels in more than one place. Label each class in several places."
+    return ""
+
+
+def _calibration(training: Training, rows: NDArray[np.intp], outputs: Features) -> Calibration:
+    # Where folds share blocks, predictions look surer than they are, so they are not to be sharpened.
+    most_power = MOST_POWER if training.can_be_validated else 1
+    targets = training.targets[rows]
+    return Calibration.fit(
+        training.task, outputs, targets, training.land_weights(rows), training.balancing(), most_power
+    )
+
+
+def _honest(part: Learnt) -> Unseen:
+    assert part.honest is not None, "Only heads that were fitted with `assess` are scored"
+    return part.honest
+
+
+def _calibrated(parts: Sequence[Learnt], shares: Sequence[float]) -> list[Head]:
+    training = parts[0].training
+    rows = parts[0].unseen.rows
+    calibrations = []
+    probabilities = []
+    for part in parts:
+        outputs = part.unseen.outputs
+        calibrations.append(_calibration(training, rows, outputs))
+        probabilities.append(calibrations[-1](outputs, training.task))
+    thresholds = _Pooled.of(rows, probabilities, shares).thresholds(training)
+    return [
+        replace(part.head, calibration=calibration, class_thresholds=thresholds)
+        for part, calibration in zip(parts, calibrations, strict=True)
+    ]
+
+
+def _held_out(
+    first: Learnt, outputs: Sequence[Features], shares: Sequence[float]
+) -> tuple[_Pooled, NDArray[np.bool_] | None]:
+    """Each fold's probabilities and decisions, with the calibration and thresholds that the other folds give."""
+    training = first.training
+    rows = _honest(first).rows
+    pooled = _Pooled.of(rows, outputs, shares)
+    if training.task == "regression":
+        return pooled, None
+    said = np.zeros(pooled.outputs.shape, bool)
+    probabilities = np.zeros_like(pooled.outputs)
+    for fold in first.scored_folds:
+        others = first.folds[rows] != fold
+        calibrated = [_calibration(training, rows[others], each[others])(each, training.task) for each in outputs]
+        trial = _Pooled.of(rows, calibrated, shares)
+        held = first.folds[trial.rows] == fold
+        probabilities[held] = trial.outputs[held]
+        said[held] = decide(training.task, trial.outputs[held], trial[~held].thresholds(training))
+    return replace(pooled, outputs=probabilities), said
+
+
+def _accuracy(parts: Sequence[Learnt], baselines: Sequence[Features], shares: Sequence[float]) -> dict[str, Any]:
+    first = parts[0]
+    training = first.training
+    task = training.task
+    pooled, said = _held_out(first, [_honest(part).outputs for part in parts], shares)
+    baseline = np.vstack(baselines)
+
+    scored = np.isin(first.folds[pooled.rows], first.scored_folds)
+    judged = np.zeros(len(training.classes), bool)
+    if task != "regression":
+        judged = ~training.in_one_block() & training.targets[pooled.rows[scored]].any(0)
+    if task == "classification":
+        scored &= judged[training.strata[pooled.rows]]
+    pooled = pooled[scored]
+    said = None if said is None else said[scored]
+    targets = training.targets[pooled.rows]
+    weights = pooled.weights(training)
+
+    ours = scores(task, pooled.outputs, targets, training.classes, weights, said)
+    theirs = scores(task, baseline[scored], targets, training.classes, weights)
+    if said is not None:
+        for index in np.flatnonzero(judged):
+            found = class_calibration(pooled.outputs[:, index], targets[:, index] > 0.5, said[:, index], weights)
+            ours["classes"][training.classes[index]] |= found
+        for figures in (ours, theirs):
+            _tidy(figures, training.classes, judged, len(parts))
+
+    groups = len(np.unique(training.blocks.groups[pooled.rows]))
+    blocks = training.blocks.index[pooled.rows]
+    return {
+        "blocks": len(training.blocks),
+        "block_metres": training.blocks.metres,
+        "folds": len(first.scored_folds),
+        "samples": len(np.unique(pooled.rows)),
+        "fields": groups,
+        "scores": ours,
+        "intervals": intervals(task, pooled.outputs if said is None else said, targets, weights, blocks, groups),
+        "not_validated": [name for name, known in zip(training.classes, judged, strict=True) if not known],
+        "raw_band_forest": theirs,
+    }
+
+
+def _tidy(figures: dict[str, Any], classes: tuple[str, ...], judged: NDArray[np.bool_], heads: int) -> None:
+    """A class that cannot be validated gets no score, and a label counts once however many heads predicted it."""
+    for name, known in zip(classes, judged, strict=True):
+        figures["classes"][name]["support"] //= heads
+        if not known:
+            figures["classes"][name] |= dict.fromkeys(("precision", "recall", "f1"))
+    f1 = [each["f1"] for each in figures["classes"].values() if each["f1"] is not None]
+    figures["macro_f1"] = float(np.mean(f1)) if f1 else None
+    if "confusion" in figures:
+        figures["confusion"] = np.rint(np.divide(figures["confusion"], heads)).astype(int).tolist()
+
+
+def _raw_band_forest(part: Learnt, seed: int) -> tuple[Features, Features]:
+    """The yardstick's outputs for the scored rows, and the importance that it gives each feature of the series."""
+    training = part.training
+    rows = _honest(part).rows
+    raw = Examples(training.task, Scaler.of(training.series)(training.series), training.targets, training.weights())
+    pool = training.validated_rows()
+    outputs = np.zeros_like(training.targets[rows])
+    importances = []
+    for fold in part.scored_folds:
+        held = part.folds[rows] == fold
+        forest = Forest.fit(raw.take(pool[part.folds[pool] != fold]), TREES, seed, classic=True)
+        outputs[held] = forest.predict(raw.features[rows[held]], training.task)
+        importances.append(forest.importances)
+    return outputs, np.mean(importances, axis=0)
+
+
+def _with_uncertainty(head: Head, part: Learnt, importances: Features) -> Head:
+    training = part.training
+    honest = _honest(part)
+    interval = None
+    if training.task == "regression":
+        scored = np.isin(part.folds[honest.rows], part.scored_folds)
+        interval = Interval.of(honest.outputs[scored, 0], training.targets[honest.rows[scored], 0])
+    applicability = Applicability.of(training.series, importances, part.folds, training.strata)
+    return replace(head, interval=interval, applicability=applicability)

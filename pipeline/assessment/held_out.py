@@ -1,0 +1,52 @@
+"""A plain score on labels that are no random sample. It describes those labels, so it has no area and no interval."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from prestomap.models.heads.scores import scores
+from prestomap.pipeline.assessment.reference import Reference
+from prestomap.pipeline.errors import JobError
+
+
+def held_out_score(reference: Reference, classes: tuple[str, ...]) -> dict[str, Any]:
+    """By pixel, where a field counts by its area; and by field, where it has its commonest class or its mean."""
+    table = reference.table
+    trained = table.groupby("field")["trained"].transform("any")
+    usable = table[~trained & table["mapped"].notna()]
+    fields = usable.groupby("field")
+    in_training = table["field"][trained].nunique()
+    unmapped = table["field"].nunique() - in_training - fields.ngroups
+    if usable.empty:
+        raise JobError(
+            f"{reference.path} has no usable labels: {in_training} were used in training, and {unmapped} are not "
+            "mapped. Give held-out labels, or draw a sample with `prestomap assess`."
+        )
+    typical = (lambda values: values.mode().iloc[0]) if classes else "mean"
+    is_polygon = usable["polygon"]
+    by_field = pd.concat(
+        [
+            usable[is_polygon].groupby("field")[["mapped", "value"]].agg(typical),
+            usable[~is_polygon][["mapped", "value"]],
+        ]
+    )
+    return {
+        "fields": len(by_field),
+        "pixels": len(usable),
+        "left_out": {"used in training": in_training, "not mapped": unmapped} | reference.left_out,
+        "by_pixel": _scores(usable, classes, usable["area"].to_numpy()),
+        "by_field": _scores(by_field, classes, None),
+    }
+
+
+def _scores(table: pd.DataFrame, classes: tuple[str, ...], weights: Any) -> dict[str, Any]:
+    if not classes:
+        mapped, truth = (table[[column]].to_numpy(np.float32) for column in ("mapped", "value"))
+        return scores("regression", mapped, truth, weights=weights)
+    names = (*classes, *sorted(set(table["value"]) - set(classes)))
+    mapped, truth = (np.float32(table[[column]].to_numpy(str) == np.array(names)) for column in ("mapped", "value"))
+    found = scores("classification", np.asarray(mapped), np.asarray(truth), names, weights)
+    tested = {name: figures for name, figures in found["classes"].items() if figures["support"]}
+    macro_f1 = float(np.mean([figures["f1"] for figures in tested.values()]))
+    return {"accuracy": found["accuracy"], "macro_f1": macro_f1, "classes": tested}

@@ -1,0 +1,85 @@
+"""Each map's accuracy in a few lines, with what it was measured on. The report opens with it, and commands print it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prestomap.pipeline import wording
+from prestomap.pipeline.assessment.saved import latest_result
+from prestomap.pipeline.assessment.text import with_margin
+from prestomap.pipeline.finished import Finished
+
+# A score's key, format and name.
+_ACCURACY = ("accuracy", ".1%", "accuracy")
+_ERROR = ("rmse", ".3g", "typical error")
+
+
+@dataclass(frozen=True)
+class Headline:
+    """`figure` is the number with its 95% interval, and `limits` are the reasons why the map may differ from it."""
+
+    figure: str
+    measured: str
+    limits: list[str]
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.figure} {self.measured}.", *self.limits])
+
+
+def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
+    """An estimate from a random sample comes before cross-validation. `areas` is the census."""
+    about = maps.model(name)[2]["about"]
+    accuracy = about.get("accuracy", {})
+    estimate = latest_result(maps, name, "estimate") or {}
+    other_labels = _other_labels(name, about, maps)
+    learnt_from = [f"The map was learnt from {other_labels}."] if other_labels else []
+    unlike = _unlike_any_label(areas.get(f"{name}_applicable"))
+
+    if "overall_accuracy" in estimate or "rmse" in estimate:
+        key, style, measure = _ERROR if "rmse" in estimate else ("overall_accuracy", *_ACCURACY[1:])
+        measured = f"{measure} of {name}, from a random sample of {estimate['points']:,} points"
+        return Headline(with_margin(estimate[key], style, "±"), measured, [*learnt_from, *unlike])
+    if "scores" not in accuracy:
+        why = [accuracy["statement"]] if "statement" in accuracy else []
+        return Headline("Not measured:", f"the accuracy of {name}", [*why, *learnt_from])
+
+    key, style, measure = _ERROR if "rmse" in accuracy["scores"] else _ACCURACY
+    figure = f"{accuracy['scores'][key]:{style}}"
+    if "intervals" in accuracy:
+        low, high = accuracy["intervals"][key]
+        figure += f" ({low:{style}} to {high:{style}})"
+    measured = f"{measure} of {name}, cross-validated on {other_labels or 'its labels'}"
+    if other_labels:
+        scope = "This map itself was not measured. Another season or place may do better or worse."
+    else:
+        scope = "That is for land like the labels and away from them. Near them the map may be better."
+    return Headline(figure, measured, [scope, *unlike, *_not_counted(name, about, maps)])
+
+
+def _other_labels(name: str, about: dict[str, Any], maps: Finished) -> str:
+    """The labels in words, if they are not simply this job's and of its period."""
+    starts = about.get("label_starts")
+    if not starts:
+        return ""
+    periods = wording.label_periods(starts, about["inputs"]["months"])
+    if maps.job.maps[name].fitted:
+        return f"another job's {periods}"
+    return "" if starts == [maps.period.partition("_")[0]] else periods
+
+
+def _unlike_any_label(applicable: dict[str, Any] | None) -> list[str]:
+    if not applicable or not applicable["hectares"]:
+        return []
+    share = applicable["classes"]["outside"]["hectares"] / applicable["hectares"]
+    return [f"{share:.1%} of the map is unlike any label."]
+
+
+def _not_counted(name: str, about: dict[str, Any], maps: Finished) -> list[str]:
+    limits = []
+    unvalidated = about["accuracy"].get("not_validated")
+    if unvalidated:
+        limits.append(f"The figure leaves out {wording.some(unvalidated)}, which cannot be validated.")
+    if about.get("priors_from", "labels") != "labels":
+        limits.append("Classes count by the job's `priors`, not by their labels.")
+    if maps.job.maps[name].smooth:
+        limits.append("The figure is of the map before smoothing.")
+    return limits

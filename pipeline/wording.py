@@ -1,0 +1,57 @@
+"""Periods and gaps in words, as both the commands and the report give them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from prestomap.stac.months import Month
+
+SOURCE_NAMES = {
+    "s2": "Sentinel-2",
+    "s1": "Sentinel-1",
+    "weather": "weather",
+    "dem": "elevation",
+    "landcover": "land cover",
+}
+_MOST_LISTED = 3
+
+
+def period(start: Month, months: int) -> str:
+    ends = [month.start.strftime("%B %Y") for month in (start, start + (months - 1))]
+    return " to ".join(dict.fromkeys(ends))
+
+
+def label_periods(starts: Sequence[str], months: int) -> str:
+    if len(starts) > _MOST_LISTED:
+        return f"labels of {len(starts)} seasons, from {starts[0][:4]} to {starts[-1][:4]}"
+    return "labels of " + " and of ".join(period(Month.parse(start), months) for start in starts)
+
+
+def by_source(months: Mapping[str, Sequence[str]]) -> str:
+    """Such as "Sentinel-2 and weather for June, July; elevation"."""
+    together: dict[str, list[str]] = {}
+    for source, own in months.items():
+        when = "" if source == "dem" else f" for {', '.join(own)}"
+        together.setdefault(when, []).append(SOURCE_NAMES[source])
+    return "; ".join(" and ".join(names) + when for when, names in together.items())
+
+
+def gap_sentences(gaps: Mapping[str, Any]) -> list[str]:
+    """From a head's `about["gaps"]`."""
+    sentences = []
+    if gaps["map_lacks"]:
+        sentences.append(
+            f"The mapped period lacks {by_source(gaps['map_lacks'])}. So do the labels in fitting and scoring."
+        )
+    if gaps["labels_lack"]:
+        sentences.append(f"The labels lack {by_source(gaps['labels_lack'])}. The map does not use it either.")
+    for part in gaps["parts"]:
+        sentences.append(
+            f"About {part['share']:.0%} of the map lacks {by_source(part['lacks'])}. "
+            "That part has its own model, fitted and scored with the same gap."
+        )
+    return sentences
+
+
+def some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names) if more <= 1 else f"{', '.join(names[:_MOST_LISTED])} and {more} more"
