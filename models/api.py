@@ -154,8 +154,8 @@ class Predictor:
 
     def _check_gaps(self, batch: Batch) -> NDArray[np.bool_]:
         """The samples that are to have no outputs, as they lack too much."""
-        visible = views_of(self.head, batch.cells.shape[1])[0].visible
-        predicted = gaps.has_any(batch.cells, gaps.telling(visible))
+        view = views_of(self.head, batch.cells.shape[1])[0]
+        predicted = gaps.has_any(batch.cells, gaps.telling(view.visible))
         never_learnt = unlearnt(self.head, batch.cells, 0)
         many = predicted.sum() >= _A_DATASET
         lacking = (unlearnt(self.head, batch.cells) if many else never_learnt)[..., predicted]
@@ -164,7 +164,7 @@ class Predictor:
             raise ModelError(
                 f"Most samples lack {_named(gaps.anywhere(lacking))}, which this head was fitted with. {remedy}"
             )
-        absent = visible & ~batch.cells.any(-1)
+        absent = view.visible & (view.gap_shares <= gaps.SELDOM) & ~gaps.anywhere(batch.cells)
         if many and absent.any():
             warnings.warn(f"No sample has {_named(absent)}, which this head was fitted with. {remedy}", stacklevel=3)
         # A head of format 1 does not record its examples' gaps.

@@ -100,11 +100,14 @@ def accuracy_estimates(
     """`mapped` is like `truth`. `counts` has a row for each mapped class, and a column for each true one."""
     known = mapped >= 0
     right = known & (mapped == truth)
+    # Only where the strata are the map's classes is it known in which of them a class can be wrongly claimed.
+    pairs = set(zip(sample.strata.tolist(), mapped.tolist(), strict=True))
+    by_class = len(pairs) == len(set(sample.strata.tolist())) == len(set(mapped.tolist()))
     users = {}
     producers = {}
     for index, name in enumerate(names):
         claimed = mapped == index
-        one_wrong_claim = sample.one_error(claimed) if claimed.any() else 0
+        one_wrong_claim = sample.one_error(claimed if by_class and claimed.any() else None)
         users[name] = _share(sample, right & claimed, claimed, one_wrong_claim, 0)
         producers[name] = _share(sample, right & claimed, truth == index, sample.one_error(), unknown_hectares)
     counts = np.zeros((len(names), len(names)), int)

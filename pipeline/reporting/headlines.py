@@ -11,6 +11,7 @@ from prestomap.pipeline.finished import Finished
 # A score's key, format and name.
 _ACCURACY = ("accuracy", ".1%", "accuracy")
 _ERROR = ("rmse", ".3g", "typical error")
+_MUCH = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
     measured = f"{measure} of {name}, cross-validated on {other_labels or 'its labels'}"
     if other_labels:
         scope = "This map itself was not measured. Another season or place may do better or worse."
+    elif about.get("hectares_near_labels", 0) > _MUCH * areas[name]["hectares"]:
+        scope = "That is for land away from any label. Much of this map lies close to one, and is probably better."
     else:
-        scope = "That is for land like the labels and away from them. Near them the map may be better."
+        scope = "That is for land like the labels. The map may differ if they are not representative."
     return Headline(figure, measured, [scope, *unlike, *_not_counted(name, about, maps)])
 
 

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from prestomap.models import gaps
 from prestomap.models.errors import ModelError
 from prestomap.models.gap_plan import GapPlan
+from prestomap.models.heads.blocks import SMALLEST_METRES
 from prestomap.models.series import RADAR, Series
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.fingerprint import fingerprint
+from prestomap.pipeline.grid import METRES
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.pixels import PIXEL
 from prestomap.pipeline.labels.priors import priors_for
@@ -77,6 +79,7 @@ class Fitting:
             "pixels": len(labels.pixels),
             "fields": labels.pixels["group"].nunique(),
             "polygons": bool(labels.pixels["polygon"].any()),
+            "hectares_near_labels": _hectares_near(labels),
             "by_class": _counts(labels),
             "labels": labels.notes,
             "gaps": self._described(plan, cells, self.survey.cells),
@@ -154,6 +157,13 @@ class Fitting:
                 for part in plan.parts[1:]
             ],
         }
+
+
+def _hectares_near(labels: Labels) -> float:
+    """Of the fixed squares, each as large as the smallest block, that hold a label."""
+    side = SMALLEST_METRES // METRES
+    squares = np.unique(labels.pixels[PIXEL].to_numpy(np.int64) // [1, side, side], axis=0)
+    return len(squares) * SMALLEST_METRES**2 / 10_000
 
 
 def _counts(labels: Labels) -> dict[str, dict[str, int]]:

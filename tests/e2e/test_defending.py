@@ -19,7 +19,7 @@ from scipy.ndimage import gaussian_filter
 from scipy.spatial.distance import pdist
 
 from prestomap import pipeline
-from prestomap.models.heads.head import Head
+from prestomap.models import tensor_file
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
 from prestomap.pipeline.exporting import cog
@@ -48,7 +48,7 @@ def estate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def job(estate):
-    maps = {"cover": estate.map(), "smooth": estate.map(smooth=15), "biomass": estate.map("biomass")}
+    maps = {"cover": estate.map(), "cover2": estate.map(smooth=15), "biomass": estate.map("biomass")}
     pipeline.run(job := estate.job(estate.folder, maps=maps, sources=estate.sources("s2", "s1"), embeddings=True))
     return job
 
@@ -77,7 +77,15 @@ def test_intervals_hold_the_truth_as_often_as_they_say(estate, maps):
 
 def test_smoothing_is_that_of_the_whole_map_at_once(maps):
     blurred = gaussian_filter(maps.cover_probability.values, 1.5, mode="constant", radius=5, axes=(1, 2))
-    np.testing.assert_allclose(maps.smooth_probability, blurred / blurred.sum(0), atol=5e-4)
+    np.testing.assert_allclose(maps.cover2_probability, blurred / blurred.sum(0), atol=5e-4)
+
+
+@pytest.mark.parametrize("name", ["cover", "cover2"])
+def test_the_class_follows_from_the_stored_probabilities_and_thresholds(maps, name):
+    probabilities = maps[f"{name}_probability"]
+    thresholds = np.array(probabilities.class_thresholds)[:, None, None]
+    assert ((probabilities.values / thresholds).argmax(0) == maps[name]).mean() > 0.999
+    assert (probabilities.values.argmax(0) != maps[name]).any()
 
 
 def test_overviews_hold_the_mean_and_the_mode(job):
@@ -102,7 +110,7 @@ def assessed(estate, job):
 def test_a_drawn_and_labelled_sample_gives_the_true_areas(estate, maps, assessed):
     drawn, table, result = assessed
     assert pd.Series(class_names(maps.cover)[cells(estate, table)]).value_counts().to_dict() == drawn["strata"]
-    assert (result["points"], result["left_out"]["used in training"]) == (
+    assert (result["points"], result["left_out"]["not of the sample"]) == (
         600,
         len(pd.read_csv(estate.folder / "points.csv")),
     )
@@ -120,14 +128,14 @@ def test_a_labelled_sample_is_never_overwritten_and_training_labels_are_no_refer
         "were used in training"
         in cli("assess", job, "--map", "cover", "--reference", estate.folder / "points.csv").stderr
     )
-    assert "cover, smooth, biomass" in cli("assess", job).stderr
+    assert "cover, cover2, biomass" in cli("assess", job).stderr
 
 
 def test_a_regression_is_assessed_too(estate, job, maps):
     catalog.write_labels(path := job.parent / "more.csv", estate.land, catalog.label_pixels(estate.land, 2000))
-    result = pipeline.assess(job, "biomass", reference=path)
+    result = pipeline.assess(job, "biomass", reference=path, design="simple")
     assert abs(result["mean"]["estimate"] - estate.land.biomass.mean()) < 1.5 * result["mean"]["ci95"] < 0.5
-    assert "rmse" in cli("assess", job, "--map", "biomass", "--reference", path).stdout
+    assert "rmse" in cli("assess", job, "--map", "biomass", "--reference", path, "--design", "simple").stdout
 
 
 def test_sums_by_polygon_count_each_pixel_in_each_and_keep_text_as_text(estate, job, maps):
@@ -209,10 +217,21 @@ def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, 
     assert pystac.Collection.from_file(result.collection).get_item(sheet.id).assets.keys() == sheet.assets.keys()
 
 
-def test_an_exported_head_holds_no_labels_place(job):
-
+def test_no_head_file_holds_a_labels_place(estate, job):
     folder = Path(pipeline.export(job, layers=["cover"]).collection).parent
-    assert not Head.from_bytes((folder / "model-cover/head.safetensors").read_bytes(), "").extras["pixels"].size
+    for file in (folder / "model-cover/head.safetensors", *job.parent.glob("out/heads/*/*")):
+        arrays, _ = tensor_file.unpack("head", file.read_bytes(), "")
+        eastings = estate.land.transform.c // 10 + np.arange(estate.land.shape[1])
+        assert not [name for name, array in arrays.items() if np.isin(array, eastings).any()]
+
+
+def test_an_export_of_some_layers_has_only_their_models(job, tmp_path):
+    def models(*layers):
+        folder = Path(pipeline.export(job, tmp_path / layers[0], layers).collection).parent
+        return {path.parent.name for path in folder.rglob("*.safetensors")}
+
+    assert models("cover2") == {"model-cover2", "encoder"}
+    assert models("observed_months") == set()
 
 
 def test_an_export_into_another_crs_is_gdals_own_warp(job, maps, tmp_path, monkeypatch):
@@ -237,10 +256,10 @@ def test_after_an_edit_nothing_old_passes_for_new_and_nothing_is_lost(estate, jo
     result = cli("export", edited := estate.job(tmp_path, **settings), "--layers", "cover,cover_probability")
     assert "`maps.cover` changed after the maps were made" in result.stderr
     pipeline.map(edited)
-    assert not {"biomass", "smooth", "embedding"} & set(read(out / "maps.zarr"))
+    assert not {"biomass", "cover2", "embedding"} & set(read(out / "maps.zarr"))
     retired = estate.read(next(out.glob("retired/*.zarr")))
     xr.testing.assert_equal(
-        retired[["biomass", "smooth_probability", "embedding"]], maps[["biomass", "smooth_probability", "embedding"]]
+        retired[["biomass", "cover2_probability", "embedding"]], maps[["biomass", "cover2_probability", "embedding"]]
     )
     assert "changed after" not in cli("export", edited, "--layers", "cover").stderr
     assert [path.relative_to(out).parts[0] for path in out.rglob("cover_probability.tif")] == ["retired"]

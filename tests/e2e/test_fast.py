@@ -1,13 +1,15 @@
 """Fast mode against exact mode, on every pixel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from prestomap import pipeline
-from prestomap.models.student import Student
+from prestomap.models.fast.tuning import Promise
 from prestomap.pipeline.demo.landscape import Landscape
 from prestomap.pipeline.stages import distil
-from tests.support.jobs import Farm
+from tests.support.jobs import Farm, class_names
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -37,6 +39,13 @@ def test_the_whole_map_agrees_as_promised_and_as_audited(both):
     assert (abs(fast.biomass - exact.biomass) <= audits["biomass"]["tolerance"]).mean() >= 0.98
 
 
+def test_every_class_agrees_as_promised(both):
+    exact, fast, audits, _ = both
+    for name, found in audits["cover"]["classes"].items():
+        assert (class_names(fast.cover)[class_names(exact.cover) == name] == name).mean() >= 0.98
+        assert found["lower_bound"] >= 0.98 or not found["judged"]
+
+
 def test_a_layer_says_which_model_made_each_pixel(both):
     exact, fast, *_ = both
     passed_on = fast.biomass_model.values == 0
@@ -58,15 +67,19 @@ def test_a_rerun_distils_and_maps_nothing(both):
 
 
 def test_a_student_that_misses_every_audit_is_never_used(estate, both, monkeypatch):
-    def missing(*arguments):
-        attempts.append(arguments)
-        return [Student("classification", 0, {}, about={"made_from": "", "audit": {"lower_bound": 0.9}})]
+    def by_a_stricter_rule(self, steps, *arguments):
+        """No sample can prove that every pixel agrees."""
+        attempts.append(steps[0].lesson.promise.risk)
+        strict = [replace(step, lesson=replace(step.lesson, promise=Promise(1, 1000, 0.01))) for step in steps]
+        return audit(self, strict, *arguments)
 
-    attempts, folder = [], both[3].parent
-    monkeypatch.setattr(distil, "_run", missing)
+    attempts = []
+    folder = both[3].parent
+    audit = distil._Sampler.audit
+    monkeypatch.setattr(distil._Sampler, "audit", by_a_stricter_rule)
     settings = {"grid": {"tile": 128}, "maps": {"cover": estate.map()}, "inference": FAST | {"agreement": 0.97}}
     result = pipeline.map(estate.job(folder, **settings))
-    assert len(attempts) == 3
+    assert (len(attempts), sum(attempts)) == (3, pytest.approx(0.05))
     assert "so it is mapped exactly" in result.warnings[-1]
     maps = estate.read(folder / "out/maps.zarr")
     assert (maps.cover == both[0].cover).all()

@@ -11,7 +11,7 @@ import xarray as xr
 
 from prestomap import pipeline
 from prestomap.pipeline.demo.landscape import Landscape
-from tests.support.jobs import Farm, read
+from tests.support.jobs import Farm, cli, read
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -41,6 +41,7 @@ def test_next_month_reads_only_itself_refits_and_keeps_the_last_map(own, keep):
 
     stages = pipeline.run(monthly(own, "2023-06", **cube)).stages
     assert stages["cube"]["made"] == 2
+    assert stages["cube"]["deleted_months"] == ["2023-05"] * (keep == "period")
     assert stages["fit"]["cover"]["refitted"]
     assert stages["fit"]["cover"]["inputs"]["start month"] == 6
     assert xr.open_datatree(out / "maps.zarr", engine="zarr").attrs["period"] == "2023-06_2023-08"
@@ -95,3 +96,31 @@ def test_labels_of_last_year_are_learnt_on_last_years_series(tmp_path):
     assert fitted["old"]["label_starts"] == ["2023-05"]
     assert fitted["dated"]["label_starts"] == ["2023-05", "2024-05"]
     assert read(tmp_path / "out/cube.zarr").time.size == 2
+
+
+def held_months(own):
+    return (read(own.folder / "out/cube.zarr").VV.count(["x", "y"]) > 0).values.tolist()
+
+
+def trimmed(own, start, months):
+    period = {"start": start, "months": months}
+    return own.job(own.folder, period=period, sources=own.sources("s1"), maps={}, cube={"keep": "period"})
+
+
+def test_a_shortened_period_deletes_nothing_until_it_has_moved_on(own):
+    pipeline.cube(trimmed(own, "2023-04", 3))
+    for start, held in [("2023-04", 3), ("2023-04", 3), ("2023-07", 4), ("2023-07", 4)]:
+        result = pipeline.cube(trimmed(own, start, 1))
+        assert held_months(own) == [True] * held
+        assert "has become shorter" in result.warnings[-1]
+    result = cli("cube", trimmed(own, "2023-08", 1))
+    assert "deleting 2023-04, 2023-05, 2023-06, 2023-07" in result.stderr
+    assert held_months(own) == [False] * 4 + [True]
+
+
+def test_a_run_that_fails_deletes_no_month(own):
+    pipeline.cube(trimmed(own, "2023-04", 2))
+    shutil.rmtree(own.folder / "catalog/sentinel-1-rtc/S1_20230615")
+    with pytest.raises(pipeline.UnfinishedError):
+        pipeline.cube(trimmed(own, "2023-05", 2))
+    assert held_months(own) == [True, True, False]

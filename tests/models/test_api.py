@@ -102,3 +102,53 @@ def test_labels_keep_their_type_and_a_sample_without_the_fitted_bands_gets_no_pr
     assert predictor.predict(other).tolist() == [7, None]
     with pytest.raises(ModelError, match="regression"):
         presto.fit(series, infrared[:, 0])
+
+
+def weather_and_radar(count=200, seed=0):
+    rng = np.random.default_rng(seed)
+    level = rng.uniform(-20, -5, count)
+    radar = level[:, None] + rng.normal(0, 0.3, (count, 6))
+    weather = {"temperature_2m": rng.uniform(270, 290, (count, 6)), "total_precipitation": np.full((count, 6), 0.002)}
+    return {"VV": radar, "VH": radar - 6} | weather, level, rng.random((count, 2))
+
+
+def test_a_head_never_silently_gets_fewer_inputs_than_it_was_fitted_with(small):
+    bands, level, latlon = weather_and_radar()
+    months = range(1, 7)
+    predictor = small.fit(series_from_arrays(bands, months, latlon), level, "regression", head="linear", assess=False)
+
+    def without(name, rows, steps):
+        changed = bands[name].copy()
+        changed[rows, steps] = np.nan
+        return series_from_arrays(bands | {name: changed}, months, latlon)
+
+    with pytest.raises(ModelError, match="lack temperature_2m, total_precipitation, which"):
+        predictor.predict(series_from_arrays({name: bands[name] for name in ("VV", "VH")}, months, latlon))
+    with pytest.raises(ModelError, match=r"lack VV at the steps \[4, 5, 6\]"):
+        predictor.predict(without("VV", slice(None), slice(3, 6))[:1])
+    with pytest.warns(UserWarning, match=r"No sample has VV at the steps \[3\]"):
+        predictor.predict(without("VV", slice(None), 2))
+    assert np.flatnonzero(predictor.predict(without("VV", [3, 7], slice(3, 6))).mask).tolist() == [3, 7]
+    assert not np.ma.is_masked(predictor.predict(without("VV", [3, 7], 2)))
+
+
+def test_what_a_head_never_saw_is_hidden_from_it(small):
+    bands, level, latlon = weather_and_radar()
+    radar_alone = series_from_arrays({name: bands[name] for name in ("VV", "VH")}, range(1, 7), latlon)
+    predictor = small.fit(radar_alone, level, "regression", head="linear", assess=False)
+    with_weather = series_from_arrays(bands, range(1, 7), latlon)
+    np.testing.assert_allclose(predictor.predict(with_weather), predictor.predict(radar_alone), atol=1e-4)
+
+
+@pytest.mark.parametrize("other_axes", [("latitude", "longitude"), ("lat", "lon")])
+def test_a_dataset_merged_from_two_grids_is_refused(other_axes):
+    def grid(name, value, axes, coordinates):
+        axes = {"time": pd.date_range("2020-01", periods=2, freq="MS")} | dict.fromkeys(axes, coordinates)
+        return xr.Dataset({name: (list(axes), np.full((2, 2, 2), value))}, axes)
+
+    fine = grid("B04", 0.1, ("lat", "lon"), [50.01, 50.02])
+    coarse = grid("temperature_2m", 280.0, other_axes, [50.0, 50.1])
+    with pytest.raises(ModelError, match="two grids"):
+        series_from_xarray(xr.merge([fine, coarse], join="outer"))
+    regridded = coarse.sel(dict(zip(other_axes, (fine.lat, fine.lon), strict=True)), method="nearest")
+    assert len(series_from_xarray(fine.assign(temperature_2m=regridded.temperature_2m.variable))) == 4

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.metrics import confusion_matrix, f1_score
 
@@ -9,9 +10,14 @@ from prestomap.models.errors import ModelError
 from prestomap.models.heads.blocks import Blocks
 from prestomap.models.heads.estimators import Examples, Forest
 from prestomap.models.heads.head import Head
-from prestomap.models.heads.scores import scores
-from prestomap.models.heads.selection import Training, fit_head
-from prestomap.models.heads.uncertainty import best_power, sharpen
+from prestomap.models.heads.scores import intervals, scores
+from prestomap.models.heads.selection import learn
+from prestomap.models.heads.training import Training
+from prestomap.models.heads.validation import conclude
+
+
+def fit_head(*arguments, **settings):
+    return conclude([learn(*arguments, **settings)])
 
 
 def problem(task, count=300, seed=0, signal="embedding"):
@@ -92,16 +98,61 @@ def test_scores_equal_scikit_learns():
     assert found["weighted_f1"] == pytest.approx(f1_score(truth, said, average="weighted"))
 
 
-def test_calibration_undoes_overconfidence():
-    rng = np.random.default_rng(0)
-    chance = rng.uniform(0.1, 0.9, 20_000).astype(np.float32)
-    targets, odds = np.eye(2)[(rng.random(20_000) < chance) * 1], np.column_stack([1 - chance, chance]) ** 2
-    claimed = odds / odds.sum(1, keepdims=True)
-    calibrated = sharpen(claimed, best_power(claimed, targets, "classification"), "classification")
-    np.testing.assert_allclose(calibrated[:, 1], chance, atol=0.03)
-
-
 def test_conformal_intervals_cover_nine_fresh_samples_in_ten():
     head, fresh = fit_head(problem("regression", 1500), "linear"), problem("regression", 5000, seed=1)
     low, high = head.interval(head.predict(fresh.embeddings, fresh.series)[:, 0])
     assert ((low <= fresh.targets[:, 0]) & (fresh.targets[:, 0] <= high)).mean() == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("kind", ["linear", "auto"])
+def test_far_from_its_labels_a_regression_stays_within_their_range(kind):
+    training = problem("regression")
+    head = fit_head(training, kind, assess=False)
+    far = np.random.default_rng(0).choice([-8, 8], (200, 4)).astype(np.float32)
+    predicted = Head.from_bytes(head.to_bytes(), "head").predict(far, far)
+    assert training.targets.min() <= predicted.min() < predicted.max() <= training.targets.max()
+
+
+def fields_of(counts, seed=0):
+    """Fields of 20 pixels, far apart. Each class has its own feature."""
+    rng = np.random.default_rng(seed)
+    classes = np.arange(len(counts)).repeat(counts).repeat(20)
+    field = np.arange(sum(counts)).repeat(20)
+    targets = np.eye(len(counts), dtype=np.float32)[classes]
+    features = (4 * targets + rng.normal(0, 0.5, targets.shape)).astype(np.float32)
+    blocks = Blocks.of(rng.random((sum(counts), 2))[field], field)
+    return Training("classification", tuple("abcd"[: len(counts)]), features, features, targets, blocks)
+
+
+def test_a_class_with_one_field_is_mapped_but_neither_scored_nor_held_against_the_others():
+    head = fit_head(fields_of([8, 8, 1, 1]), "linear")
+    accuracy = head.about["accuracy"]
+    assert accuracy["not_validated"] == ["c", "d"]
+    assert (accuracy["fields"], accuracy["samples"]) == (16, 320)
+    assert accuracy["scores"]["classes"]["c"]["f1"] is None
+    assert min(accuracy["scores"]["accuracy"], accuracy["scores"]["macro_f1"]) > 0.98
+    fresh = fields_of([1, 1, 1, 1], seed=1)
+    probabilities = head.predict(fresh.embeddings, fresh.series)
+    assert (head.decide(probabilities) == fresh.targets).all()
+    assert probabilities.max(1).mean() > 0.9
+
+
+def test_sixteen_flawless_fields_do_not_prove_a_flawless_map():
+    low, high = fit_head(fields_of([8, 8]), "linear").about["accuracy"]["intervals"]["accuracy"]
+    assert (low, high) == pytest.approx(binomtest(16, 16).proportion_ci())
+
+
+def test_one_class_in_several_places_is_not_enough_for_an_accuracy():
+    assert "Fewer than two classes" in fit_head(fields_of([20, 1]), "linear").about["accuracy"]["statement"]
+
+
+def test_intervals_hold_the_truth_when_whole_blocks_go_wrong_together():
+    rng = np.random.default_rng(0)
+    block = np.arange(30).repeat(40)
+    held = []
+    for _ in range(300):
+        right = rng.random(1200) < rng.beta(2, 0.5, 30)[block]  # Its mean is 0.8.
+        said = np.column_stack([right, ~right])
+        low, high = intervals("classification", said, np.eye(2)[[0] * 1200], np.ones(1200), block, 1200)["accuracy"]
+        held.append(low <= 0.8 <= high)
+    assert 0.91 < np.mean(held) < 0.98

@@ -1,47 +1,91 @@
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prestomap.pipeline.assessment.estimators import allocate, class_estimates, value_estimates
+from prestomap.pipeline.assessment.estimators import (
+    Sample,
+    accuracy_estimates,
+    allocate,
+    area_estimates,
+    value_estimates,
+)
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
 
 
 def test_the_example_of_olofsson_et_al():
     counts = np.array([[66, 0, 5, 4], [0, 55, 8, 12], [1, 0, 153, 11], [2, 1, 9, 313]])
-    found = class_estimates(counts, np.array([200_000, 150_000, 3_200_000, 6_450_000]) * 0.09, "abcd")
-    areas = [(round(each["estimate"]), round(each["ci95"])) for each in found["area_ha"].values()]
-    assert areas == [(21_158, 6_158), (11_686, 3_756), (285_770, 15_510), (581_386, 16_282)]
+    mapped, truth = np.divmod(np.arange(16).repeat(counts.ravel()), 4)
+    pixels = np.array([200_000, 150_000, 3_200_000, 6_450_000])
+    sample = Sample(mapped, pixels * 0.09, pixels)
+    areas = area_estimates(sample, truth, "abcd").values()
+    assert [round(each["estimate"]) for each in areas] == [21_158, 11_686, 285_770, 581_386]
+    assert [1.96 * each["standard_error"] for each in areas] == pytest.approx([6_158, 3_756, 15_510, 16_282], rel=3e-4)
+    found = accuracy_estimates(sample, mapped, truth, "abcd")
     assert round(found["overall_accuracy"]["estimate"], 3) == 0.947
     assert [round(each["estimate"], 2) for each in found["users_accuracy"].values()] == [0.88, 0.73, 0.93, 0.96]
     assert [round(each["estimate"], 2) for each in found["producers_accuracy"].values()] == [0.75, 0.85, 0.93, 0.96]
 
 
-def test_intervals_cover_a_known_truth_about_95_times_in_100():
-    land, rng, covered, means = Landscape((200, 200)), np.random.default_rng(0), [], []
-    truth, mapped = land.cover.ravel(), np.roll(land.cover, (2, 2), (0, 1)).ravel()
-    strata, areas = [np.flatnonzero(mapped == code) for code in range(8)], np.bincount(truth, minlength=8)
-    pixels, tonnes = np.bincount(mapped, minlength=8), land.biomass.ravel()
+def test_the_example_of_stehman_whose_strata_are_not_the_maps_classes():
+    mapped = np.array(["ABCD".index(name) for name in "AAAAAAABBBABBBBBBBBBBBCCCCCCBBDDDDDDDDDD"])
+    truth = np.array(["ABCD".index(name) for name in "AAAAACBABCABBBBBAABBCCCCCDDBBADDDDDDDCCB"])
+    pixels = np.array([40_000, 30_000, 20_000, 10_000])
+    sample = Sample(np.arange(4).repeat(10), pixels / 100_000, pixels)
+    areas = area_estimates(sample, truth, "ABCD")
+    found = accuracy_estimates(sample, mapped, truth, "ABCD")
+    figures = [areas["A"], areas["C"], found["overall_accuracy"], found["users_accuracy"]["B"]]
+    assert [(round(each["estimate"], 3), round(each["standard_error"], 3)) for each in figures] == [
+        (0.35, 0.082),
+        (0.2, 0.064),
+        (0.63, 0.085),
+        (0.574, 0.125),
+    ]
+    assert round(found["producers_accuracy"]["B"]["estimate"], 3) == 0.794
+
+
+def holds(figure, truth):
+    return abs(figure["estimate"] - truth) <= figure["ci95"]
+
+
+def test_intervals_cover_a_known_truth_about_95_times_in_100_after_a_remap():
+    land = Landscape((200, 200))
+    rng = np.random.default_rng(0)
+    truth = land.cover.ravel().astype(int)
+    first = np.roll(land.cover, (2, 2), (0, 1)).ravel().astype(int)
+    remapped = np.roll(land.cover, -3, 1).ravel().astype(int)
+    pixels = np.bincount(first)
+    strata = [np.flatnonzero(first == code) for code in range(8)]
+    tonnes = land.biomass.ravel()
     guess = 0.8 * np.roll(tonnes, 2)
+    held = defaultdict(list)
     for _ in range(500):
-        drawn = [rng.choice(own, size, replace=False) for own, size in zip(strata, allocate(500, pixels), strict=True)]
-        found = class_estimates(np.array([np.bincount(truth[own], minlength=8) for own in drawn]), pixels, NAMES)
-        covered += [
-            abs(each["estimate"] - area) <= each["ci95"]
-            for each, area in zip(found["area_ha"].values(), areas, strict=True)
-        ]
+        sizes = allocate(500, pixels)
+        drawn = np.concatenate([rng.choice(own, size, replace=False) for own, size in zip(strata, sizes, strict=True)])
+        sample = Sample(first[drawn], pixels, pixels)
+        areas = area_estimates(sample, truth[drawn], NAMES)
+        found = accuracy_estimates(sample, remapped[drawn], truth[drawn], NAMES)
+        held["accuracy"].append(holds(found["overall_accuracy"], (remapped == truth).mean()))
+        for code, name in enumerate(NAMES):
+            held["area"].append(holds(areas[name], (truth == code).sum()))
+            held["user's"].append(holds(found["users_accuracy"][name], (truth[remapped == code] == code).mean()))
+            held["producer's"].append(
+                holds(found["producers_accuracy"][name], (remapped[truth == code] == code).mean())
+            )
         own = rng.choice(len(tonnes), 200)
-        mean = value_estimates(guess[own], tonnes[own], guess.mean(), 1)["mean"]
-        means.append(abs(mean["estimate"] - tonnes.mean()) <= mean["ci95"])
-    print(np.mean(covered), np.mean(means))
-    assert 0.93 < np.mean(covered) < 0.98
-    assert 0.92 < np.mean(means) < 0.98
+        held["mean"].append(holds(value_estimates(guess[own], tonnes[own], guess.mean())["mean"], tonnes.mean()))
+    coverage = {name: np.mean(each) for name, each in held.items()}
+    print(coverage)
+    assert all(0.92 < share < 0.98 for share in coverage.values())
 
 
-def test_no_interval_is_empty_and_a_class_without_a_point_widens_all_by_its_area():
-    found = class_estimates(np.array([[50, 0], [0, 0]]), np.array([900.0, 100.0]), "ab")
-    assert found["area_ha"]["a"] == {"estimate": 900, "ci95": pytest.approx(100 + 1.96 * 900 / 50)}
-    assert found["users_accuracy"]["b"] is None
+def test_no_interval_is_empty_and_land_without_a_point_widens_all_by_its_area():
+    sample = Sample(np.zeros(50, int), np.array([900.0]), np.array([1e12]))
+    areas = area_estimates(sample, np.zeros(50, int), "ab", unknown_hectares=100)
+    assert (areas["a"]["estimate"], areas["a"]["ci95"]) == (900, pytest.approx(100 + 1.96 * 900 / 50))
+    assert accuracy_estimates(sample, np.zeros(50, int), np.zeros(50, int), "ab")["users_accuracy"]["b"] is None
 
 
 @given(st.lists(st.sampled_from([0, 1, 30, 5000, 10**11]), min_size=1, max_size=12), st.integers(24, 5000))

@@ -106,3 +106,22 @@ def test_a_date_that_could_be_two_is_refused(tmp_path):
     TABLE.assign(seen="03/04/2020").to_csv(tmp_path / "a.csv")
     with pytest.raises(JobError, match="day or the month first"):
         labels_of(tmp_path / "a.csv", date_column="seen")
+
+
+def test_a_polygon_counts_by_its_area_and_a_point_beside_polygons_as_a_typical_one(tmp_path):
+    shapes = [shapely.box(200, 0, 3200, 3000), shapely.box(100, 0, 150, 40), shapely.box(0, 0, 50, 100)]
+    frame = gpd.GeoDataFrame(
+        {"crop": ["large", "small", "small", "point"]}, geometry=[*shapes, shapely.Point(5, 505)], crs=32631
+    )
+    frame.set_geometry(frame.translate(500_000, 5_595_000)).to_file(tmp_path / "a.gpkg")
+    areas = labels_of(tmp_path / "a.gpkg").pixels.groupby("value")["area"].sum().to_dict()
+    assert areas == pytest.approx({"large": 90_000, "small": 70, "point": 50}, rel=1e-4)
+
+
+def test_a_rasters_classes_keep_their_shares_though_only_a_sample_of_each_is_used(tmp_path):
+    scenes.write_raster(
+        tmp_path / "a.tif", np.where(np.arange(200) < 190, 1, 2).astype("uint8") * np.ones((200, 1), "uint8")
+    )
+    by_class = labels_of(tmp_path / "a.tif", column=None).pixels.groupby("value")["area"]
+    assert by_class.size().tolist() == [10_000, 2000]
+    assert by_class.sum().tolist() == pytest.approx([38_000, 2000])
