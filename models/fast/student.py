@@ -20,7 +20,8 @@ Goal = Literal["classification", "multilabel", "regression", "embedding"]
 
 _WIDTH, _BATCH, _EPOCHS, _MOST_STEPS = 256, 512, 30, 5000
 _USUAL = 0.998
-_TINY = np.float32(1e-30)
+# Probabilities below this are all the same to a margin. Their logarithms are noise.
+_TINY = 1e-4
 # Pixels come in a random order, so the first are a fair sample to take statistics of.
 _SCALED = 20_000
 
@@ -156,9 +157,9 @@ class Student:
 
     def margins(self, probabilities: Features) -> Features:
         """(pixel, class): in log odds, how far it is inside the class, or below zero how far outside."""
-        leanings: Features = np.log(probabilities / self.thresholds + _TINY)
+        leanings: Features = np.log((probabilities + _TINY) / self.thresholds)
         if self.goal == "multilabel":
-            return np.asarray(leanings - np.log((1 - probabilities) / (1 - self.thresholds) + _TINY))
+            return np.asarray(leanings - np.log((1 - probabilities + _TINY) / (1 - self.thresholds)))
         second, first = np.partition(leanings, -2, axis=1)[:, -2:].T[..., None]
         return np.asarray(leanings - np.where(leanings == first, second, first))
 

@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import poisson
+from scipy.special import pdtrik
 
 from prestomap.models.fast.student import Guess, Student
 from prestomap.models.heads.features import Features
 
 # A class can be judged if the sample has so many of its pixels that this many would be lost at the promised agreement.
 _LOSSES_TO_JUDGE = 10
-# Too few pixels of a rare class are seen to tell how far astray they go. So this share of all pixels, those that lean
-# most towards it, is passed on anyway; but no more than the second share for all such classes together.
-_GUARD, _ALL_GUARDS = 0.005, 0.05
+# A class shows how far its pixels go astray once so many are seen that this many would be lost. It is rare until then.
+_LOSSES_TO_LEARN = 3
+# A student errs more on a rare class than on its neighbours, so a band that is set by them is widened.
+_BORROWED = 1.5
+# A stratum has this many times the pixels that lean towards its class, and at least the second share of all.
+_STRATUM_WIDTH, _SMALLEST_STRATUM = 2, 0.005
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Promise:
 
     def allowance(self, pixels: NDArray[Any]) -> NDArray[np.float64]:
         """The share that may disagree, if an audit of so many pixels is to pass despite the luck of two draws."""
-        most_errors = poisson.ppf(self.risk, pixels * (1 - self.agreement)) - 1
+        most_errors = np.floor(np.nan_to_num(pdtrik(self.risk, pixels * (1 - self.agreement))))
         return np.asarray((np.sqrt(most_errors.clip(0)) - 1.5).clip(0) ** 2 / np.maximum(pixels, 1))
 
 
@@ -88,27 +91,30 @@ def _first_beyond(values: Features, weights: NDArray[Any], allowed: float) -> fl
 
 
 def guarding_rare_classes(student: Student, sample: Checked, promise: Promise) -> Student:
-    """With a guard round each class that is too rare to judge, and a stratum of the pixels that lean towards it.
+    """With wider bands for the rare classes, and a stratum for each class that an audit cannot judge.
 
-    The sample must be a plain random one.
+    A rare class borrows the pixels that are nearest to being of it. The student's error there, were they just inside
+    the class or just outside, is what its band must cover. The sample must be a plain random one.
     """
     if student.goal not in ("classification", "multilabel"):
         return student
-    shares = student.decide(sample.exact).mean(0)
-    rare = np.flatnonzero(~promise.can_judge(shares * promise.pixels))
-    margins = student.margins(sample.guess.outputs)
-    guard = min(_GUARD, _ALL_GUARDS / max(len(rare), 1))
-    bands = student.bands.copy()
-    edges = np.full(len(shares), np.inf, np.float32)
-    stratum_shares = np.ones(len(shares), np.float32)
-    for index in rare:
-        margin = margins[:, index]
-        guarded = min(1, (margin > 0).mean() + guard)
-        bands[0, index] = min(bands[0, index], np.quantile(margin, 1 - guarded))
-        bands[1, index] = max(bands[1, index], np.quantile(margin, min(1, (margin <= 0).mean() + guard)))
-        stratum_shares[index] = min(1, 2 * guarded)
-        edges[index] = np.quantile(margin, 1 - stratum_shares[index])
-    return student.with_arrays(bands=bands, stratum_edges=edges, stratum_shares=stratum_shares)
+    usual = np.isfinite(sample.guess.risk)
+    guessed = student.margins(sample.guess.outputs[usual])
+    exact = student.margins(sample.exact[usual])
+    enough = round(_LOSSES_TO_LEARN / (1 - promise.agreement))
+    lowest, highest = student.bands.copy()
+    edges = np.full(len(lowest), np.inf, np.float32)
+    stratum_shares = np.ones(len(lowest), np.float32)
+    for index, (guess, truth) in enumerate(zip(guessed.T, exact.T, strict=True)):
+        if (truth > 0).sum() < enough:
+            nearest = np.argsort(-truth)[:enough]
+            lowest[index] = _BORROWED * (guess - truth.clip(max=0))[nearest].min(initial=lowest[index])
+            highest[index] = (guess - truth)[nearest][truth[nearest] <= 0].max(initial=highest[index])
+        if len(guess) and not promise.can_judge((truth > 0).mean() * promise.pixels):
+            leaning = (guess >= lowest[index]).mean()
+            stratum_shares[index] = np.clip(_STRATUM_WIDTH * leaning, _SMALLEST_STRATUM, 1)
+            edges[index] = np.quantile(guess, 1 - stratum_shares[index])
+    return student.with_arrays(bands=np.array([lowest, highest]), stratum_edges=edges, stratum_shares=stratum_shares)
 
 
 def densities(student: Student, guess: Guess) -> Features:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from scipy.stats import poisson
+from scipy.special import pdtrc
 
 from prestomap.pipeline.assessment import estimators, points
 from prestomap.pipeline.assessment.design import Design, Stratum
@@ -51,7 +51,7 @@ def estimates(reference: Reference, subject: Subject, stated: Stated | None) -> 
 
     expected = len(subject.training_pixels) * _chance_of_a_training_pixel(table, strata)
     trained = int(table["trained"].sum())
-    independent = not trained or poisson.sf(trained - 1, expected) > _SELDOM
+    independent = not trained or pdtrc(trained - 1, expected) > _SELDOM
     if not independent:
         result["statement"] = (
             f"{trained} points of {reference.path.name} taught the map, so they cannot tell its accuracy. "
@@ -122,7 +122,7 @@ def _training_pixels_apart(
     by_class = subject.at(points.with_lonlat(training, subject.maps))["mapped"].value_counts()
     within = [by_class.get(stratum.name, 0) if stated == "stratified" else by_class.sum() for stratum in strata]
     shares = np.array(within) / np.maximum([stratum.pixels for stratum in strata], 1)
-    if poisson.pmf(0, shares[table["stratum"]].sum()) > _SELDOM:
+    if np.exp(-shares[table["stratum"]].sum()) > _SELDOM:
         return strata
     log.warning("The sample avoids the training pixels. They are taken as mapped, and added to every interval.")
     pixel_hectares = subject.summary["hectares"] / subject.summary["pixels"]

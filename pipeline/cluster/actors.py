@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from prestomap.pipeline.cluster.session import RETRIES, Cluster
 
 Item = TypeVar("Item")
@@ -63,28 +65,56 @@ def through_actors(
     read ahead for each actor.
     """
     items = iter(items)
-    if first := list(itertools.islice(items, 1)):
-        pool: _Pool[Item] = _Pool(cluster, make, read, most)
-        try:
-            yield from pool.run(itertools.chain(first, items))
-        finally:
-            for actor in (*pool.load, *pool.starting.values()):
-                cluster.ray.kill(actor)
+    first = list(itertools.islice(items, 1))
+    if not first:
+        return
+    items = itertools.chain(first, items)
+    hardware = _hardware(cluster, most)
+    if not hardware.gpu and most <= min(sum(cluster.node_cpus), cluster.settings.workers or most):
+        # No actor would get a second item. Tasks do as well, on workers that have their imports done and keep them.
+        arguments = hardware, cluster.share(make), cluster.share(read)
+        yield from cluster.tasks(_once, items, *arguments, cpus=hardware.threads)
+        return
+    pool: _Pool[Item] = _Pool(cluster, hardware, make, read, most)
+    try:
+        yield from pool.run(items)
+    finally:
+        for actor in (*pool.load, *pool.starting.values()):
+            cluster.ray.kill(actor)
+
+
+def _hardware(cluster: Cluster, items: int) -> Hardware:
+    """One core each is cheapest, unless cores would stand idle."""
+    if cluster.gpu:
+        return Hardware(1, gpu=True)
+    cpus = cluster.node_cpus
+    usable = min(sum(cpus), cluster.settings.workers or sum(cpus))
+    return Hardware(max(1, min(usable // items, *cpus, _MOST_THREADS)), gpu=False)
+
+
+def _once(item: Any, hardware: Hardware, make: Callable[[Hardware], Any], read: Callable[[Any], Any]) -> Any:
+    """The worker goes on to other tasks, so it gets its threads back as they were."""
+    import torch
+
+    threads = torch.get_num_threads()
+    try:
+        with threadpool_limits():
+            return _Host(hardware, make, read).work(item)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Pool(Generic[Item]):
-    def __init__(self, cluster: Cluster, make: Any, read: Any, most: int) -> None:
+    def __init__(self, cluster: Cluster, hardware: Hardware, make: Any, read: Any, most: int) -> None:
         self.cluster, self.ray = cluster, cluster.ray
-        cpus, workers = cluster.node_cpus, cluster.settings.workers
-        # One core each is cheapest, unless cores would stand idle.
-        threads = max(1, min(min(sum(cpus), workers or sum(cpus)) // most, *cpus, _MOST_THREADS))
-        self.hardware = Hardware(1, gpu=True) if cluster.gpu else Hardware(threads, gpu=False)
+        self.hardware = hardware
+        workers = cluster.settings.workers
         self.most, self.slots = (
             min(most, workers or most),
             _ITEMS_PER_GPU if self.hardware.gpu else _ITEMS_PER_CPU_ACTOR,
         )
         # A GPU's actor holds no CPU, or on a small node it could leave none for its readers.
-        resources = {"num_cpus": 0, "num_gpus": 1} if self.hardware.gpu else {"num_cpus": threads}
+        resources = {"num_cpus": 0, "num_gpus": 1} if self.hardware.gpu else {"num_cpus": hardware.threads}
         self.host = self.ray.remote(max_concurrency=2, **resources)(_Host)
         self.reader = self.ray.remote(max_retries=RETRIES)(_read)
         self.make, self.read = cluster.share(make), cluster.share(read)

@@ -28,6 +28,7 @@ period:
 #     labels: fields.gpkg  # points or polygons: a vector file, or a CSV with lon and lat
 #     column: crop
 #     classes: {wheat: cereal, barley: cereal, unknown: null}  # rename, merge or ignore
+#     priors: {cereal: 0.5}  # shares of the land, if the labels' own are not representative
 #   yield:
 #     task: regression
 #     labels: points.csv

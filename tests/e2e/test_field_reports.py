@@ -92,7 +92,7 @@ def scene_job(folder, numbers, catalog=None, **changes):
 
 def test_13_each_pixel_gets_the_location_of_its_own_centre():
     tile = Tile(Zone(32631), 6250, 69_999, 8)
-    reader = Reader(Output(""), {}, (Month(2020, 6),), (), {}, Network())
+    reader = Reader(Output(""), {}, (Month(2020, 6),), (), {}, Network(), {})
     series = reader.read(Place(Patch(tile, None), []), *tile.pixels(np.ones((3, 5), bool))).series()
     lon, lat = scenes.lonlat(scenes.target(3, 5))
     np.testing.assert_allclose(series.latlon, np.column_stack([lat.flat, lon.flat]), atol=1e-7, rtol=0)

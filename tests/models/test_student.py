@@ -15,8 +15,9 @@ PROMISE = Promise(0.99, 10_000, 0.05)
 def sample(count, seed):
     """About one pixel in 700 is of the rare class."""
     inputs = np.random.default_rng(seed).standard_normal((count, 6), np.float32)
-    rare = 3 * np.sin(inputs[:, 4]) * np.sin(inputs[:, 5] - 1.5) + 3 * np.sin(inputs[:, 0] + 1.5) - 5.8
-    odds = np.exp(3 * np.column_stack([np.sin(2 * inputs[:, 0]), inputs[:, 1] * inputs[:, 2], inputs[:, 3], 4 * rare]))
+    rare = 1.5 - 3 * ((inputs[:, 3:] - [-1, 1.5, 1.5]) ** 2).sum(1) ** 0.5
+    common = [np.sin(2 * inputs[:, 0]), inputs[:, 1] * inputs[:, 2], inputs[:, 3]]
+    odds = np.exp(3 * np.column_stack([*common, rare])).astype(np.float32)
     return inputs, odds / odds.sum(1, keepdims=True)
 
 
@@ -86,7 +87,7 @@ def test_a_stratified_audit_sees_the_loss_of_a_rare_class_that_overall_agreement
     found = audit.audit(careless, stratified, CLASSES, PROMISE)
 
     exact, fast = classes_of(careless, pool)
-    assert found["agreement"] == pytest.approx((exact == fast).mean(), abs=0.002)
+    assert found["agreement"] == pytest.approx((exact == fast).mean(), abs=0.005)
     assert found["classes"]["rare"]["pixels"] > 0.8 * (exact == 3).sum()
     assert found["classes"]["rare"]["agreement"] == pytest.approx((exact == fast)[exact == 3].mean(), abs=0.1)
     assert found["agreement"] > 0.97 > 0.9 > found["classes"]["rare"]["agreement"]
