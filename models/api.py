@@ -124,8 +124,8 @@ class Predictor:
     def outputs(self, samples: Samples) -> Features:
         """(sample, class) probabilities in the order of `head.classes`, or (sample, 1) values.
 
-        They are NaN for a sample that has none of the bands that the head was fitted on, or a long gap that none of
-        its examples had. If most samples have such a gap, they are refused.
+        They are NaN for a sample that has none of the satellite bands that the head was fitted on, or a long gap that
+        none of its examples had. If most samples have such a gap, they are refused.
         """
         batch = Batch(samples)
         self._check_months(batch)

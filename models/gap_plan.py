@@ -36,15 +36,21 @@ class Part:
     def examples(self, labelled: SamplesT, seed: int) -> tuple[SamplesT, View]:
         """The labelled samples with this part's gaps, and the view of a head that learns from them."""
         cells = gaps.observed(labelled)
-        draws = np.random.default_rng(seed).random((len(SOURCES), *cells.shape[1:]), np.float32)
-        kept = np.empty(cells.shape, bool)
-        for draw, names in zip(draws, SOURCES.values(), strict=True):
-            channels = np.isin(INPUTS, names)
-            kept[channels] = draw >= self.thinning[channels, :, None]
-        kept[IS_TERRAIN] = kept[IS_TERRAIN, :1]
-        kept |= ~gaps.has_any(cells & kept, gaps.telling(self.visible))  # No label loses its last observation.
+        kept = self.visible[..., None]
+        if self.thinning.any():
+            kept = kept & self._thinned(cells, seed)
         view = View.of_examples(cells & kept, self.visible)
-        return view.show(gaps.keep_only(labelled, kept)), view
+        return gaps.keep_only(labelled, kept[:, : view.steps]), view
+
+    def _thinned(self, cells: Cells, seed: int) -> Cells:
+        """The cells that stay. A source's channels go together, and no label loses its last observation."""
+        rng = np.random.default_rng(seed)
+        kept = np.empty(cells.shape, bool)
+        for names in SOURCES.values():
+            channels = np.isin(INPUTS, names)
+            kept[channels] = rng.random(cells.shape[1:], np.float32) >= self.thinning[channels, :, None]
+        kept[IS_TERRAIN] = kept[IS_TERRAIN, :1]
+        return kept | ~gaps.has_any(cells & kept, gaps.telling(self.visible))
 
 
 @dataclass(frozen=True)

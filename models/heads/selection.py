@@ -106,7 +106,7 @@ class _Trial:
         """Each learner's predictions for some folds, fitted on the others; zeros elsewhere."""
         held = np.isin(self.folds, folds)
         predictions = {learner: np.zeros_like(self.data.targets) for learner in self.learners}
-        if not held.any():
+        if held.all() or not held.any():
             return predictions
         for learner in self.learners:
             estimator = learner.fit(self.data, ~held, _TRIAL_TREES, self.seed)

@@ -79,20 +79,29 @@ class Training:
         """(class,): those that cannot be validated, since no head can both learn them and meet them in a new place."""
         return np.array([len(np.unique(self.blocks.index[members])) < 2 for members in self.targets.T > 0.5])
 
+    def scorable(self) -> NDArray[np.bool_]:
+        """(sample,): those that are of no such class."""
+        if self.task == "regression":
+            return np.ones(len(self.targets), bool)
+        return np.asarray(~self.targets[:, self.in_one_block()].any(1))
+
     def folds(self, seed: int) -> NDArray[np.intp]:
         """Each sample's fold: that of its block.
 
         Samples that cannot be validated so are cut into runs, one for each fold. They calibrate, and are never scored.
         """
+        folds = np.zeros(len(self.targets), np.intp)
+        by_block = np.zeros(len(self.targets), bool)
         if self.can_be_validated:
             folds = self.blocks.folds(self.strata, seed)
-            uncut = np.flatnonzero(self.in_one_block()) if self.task == "classification" else np.array([], int)
-        else:
-            folds = np.zeros(len(self.targets), np.intp)
-            uncut = np.unique(self.strata)
-        for stratum in uncut:
-            rows = np.flatnonzero(self.strata == stratum)
-            folds[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + stratum) % FOLDS
+            by_block = self.scorable()
+        rest = np.flatnonzero(~by_block)
+        kinds = self.strata[rest]
+        if self.task == "multilabel":
+            kinds = np.unique(self.targets[rest], axis=0, return_inverse=True)[1]
+        for kind in np.unique(kinds):
+            rows = rest[kinds == kind]
+            folds[rows] = (np.arange(len(rows)) * FOLDS // len(rows) + kind) % FOLDS
         return folds
 
     def validated_rows(self) -> NDArray[np.intp]:

@@ -51,7 +51,7 @@ def conclude(parts: Sequence[Learnt], shares: Sequence[float] = (1,), seed: int 
         heads = _calibrated(parts, shares)
         about["priors"] = dict(zip(training.classes, training.priors().tolist(), strict=True))
 
-    statement = _why_not_validated(training)
+    statement = _why_not_validated(parts[0])
     if statement:
         about["accuracy"] = {"statement": statement}
     elif parts[0].honest:
@@ -64,7 +64,8 @@ def conclude(parts: Sequence[Learnt], shares: Sequence[float] = (1,), seed: int 
     return replace(heads[0], alternatives=tuple(heads[1:]), about=heads[0].about | about)
 
 
-def _why_not_validated(training: Training) -> str:
+def _why_not_validated(part: Learnt) -> str:
+    training = part.training
     if not training.can_be_validated:
         return (
             f"The labels lie in only {len(training.blocks)} blocks of {training.blocks.metres} m, and an honest "
@@ -72,6 +73,8 @@ def _why_not_validated(training: Training) -> str:
         )
     if training.task == "classification" and (~training.in_one_block()).sum() < 2:
         return "Fewer than two classes have labels in more than one place. Label each class in several places."
+    if not (training.scorable() & np.isin(part.folds, part.scored_folds)).any():
+        return "Every held-out label is of a class that lies in one place. Label each class in several places."
     return ""
 
 
@@ -133,12 +136,8 @@ def _accuracy(parts: Sequence[Learnt], baselines: Sequence[Features], shares: Se
     pooled, said = _held_out(first, [_honest(part).outputs for part in parts], shares)
     baseline = np.vstack(baselines)
 
-    scored = np.isin(first.folds[pooled.rows], first.scored_folds)
-    judged = np.zeros(len(training.classes), bool)
-    if task != "regression":
-        judged = ~training.in_one_block() & training.targets[pooled.rows[scored]].any(0)
-    if task == "classification":
-        scored &= judged[training.strata[pooled.rows]]
+    scored = (training.scorable() & np.isin(first.folds, first.scored_folds))[pooled.rows]
+    judged = training.targets[pooled.rows[scored], : len(training.classes)].sum(0) > 0
     pooled = pooled[scored]
     said = None if said is None else said[scored]
     targets = training.targets[pooled.rows]

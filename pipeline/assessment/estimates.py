@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.special import pdtrc
 
-from prestomap.pipeline.assessment import estimators, points
+from prestomap.pipeline.assessment import estimators
 from prestomap.pipeline.assessment.design import Design, Stratum
 from prestomap.pipeline.assessment.reference import Reference
 from prestomap.pipeline.assessment.subject import Subject
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.labels.pixels import PIXEL
 from prestomap.pipeline.labels.rasters import RASTER_SUFFIXES
 from prestomap.stac.months import Month
 
@@ -58,10 +58,14 @@ def estimates(reference: Reference, subject: Subject, stated: Stated | None) -> 
             "Take them out of the labels, or draw a new sample."
         )
         log.warning("%s", result["statement"])
+    avoided = reference.design is None and not trained and _avoids_training(table, strata, subject, stated)
+    if avoided:
+        result["statement"] = f"{reference.path.name} avoids the training pixels, so it describes only the other land."
+        log.warning("%s", result["statement"])
     if not subject.legend.classes:
         return result | _of_values(table[table["mapped"].notna()], subject, independent)
-    if reference.design is None and not trained:
-        strata = _training_pixels_apart(table, strata, subject, stated)
+    if avoided:
+        strata = _training_pixels_apart(strata, subject, stated)
     return result | _of_classes(table, strata, subject, independent)
 
 
@@ -114,17 +118,23 @@ def _chance_of_a_training_pixel(table: pd.DataFrame, strata: list[Stratum]) -> f
     return float(1 / stand_for[table["trained"]].mean()) if table["trained"].any() else 0.0
 
 
-def _training_pixels_apart(
-    table: pd.DataFrame, strata: list[Stratum], subject: Subject, stated: Stated | None
-) -> list[Stratum]:
-    """A sample that plainly avoided the training pixels says nothing of them. They become strata without a point."""
-    training = pd.DataFrame(subject.training_pixels, columns=PIXEL).drop_duplicates()
-    by_class = subject.at(points.with_lonlat(training, subject.maps))["mapped"].value_counts()
-    within = [by_class.get(stratum.name, 0) if stated == "stratified" else by_class.sum() for stratum in strata]
-    shares = np.array(within) / np.maximum([stratum.pixels for stratum in strata], 1)
-    if np.exp(-shares[table["stratum"]].sum()) > _SELDOM:
-        return strata
-    log.warning("The sample avoids the training pixels. They are taken as mapped, and added to every interval.")
+def _training_shares(strata: list[Stratum], subject: Subject, stated: Stated | None) -> NDArray[np.float64]:
+    """Of each stratum's pixels."""
+    mapped = subject.mapped_at_training_pixels
+    counts = [(mapped == stratum.name).sum() if stated == "stratified" else len(mapped) for stratum in strata]
+    return np.asarray(np.array(counts) / np.maximum([stratum.pixels for stratum in strata], 1))
+
+
+def _avoids_training(table: pd.DataFrame, strata: list[Stratum], subject: Subject, stated: Stated | None) -> bool:
+    """Whether it is more than chance that the sample has no training pixel."""
+    expected = _training_shares(strata, subject, stated)[table["stratum"]].sum()
+    return bool(np.exp(-expected) < _SELDOM)
+
+
+def _training_pixels_apart(strata: list[Stratum], subject: Subject, stated: Stated | None) -> list[Stratum]:
+    """As strata without a point, one for each mapped class."""
+    shares = _training_shares(strata, subject, stated)
+    by_class = subject.mapped_at_training_pixels.value_counts()
     pixel_hectares = subject.summary["hectares"] / subject.summary["pixels"]
     rest = [
         Stratum(name=stratum.name, hectares=stratum.hectares * (1 - share), pixels=stratum.pixels * (1 - share))

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from prestomap.pipeline.assessment import census
+from prestomap.pipeline.assessment import census, points
 from prestomap.pipeline.assessment.legend import Legend
 from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.errors import JobError
@@ -45,6 +45,12 @@ class Subject:
     def training_pixels(self) -> NDArray[np.int64]:
         """(pixel, 3): epsg, east and north. Those of another job's head are not known."""
         return self.maps.places(self.name).get("pixels", np.zeros((0, 3), np.int64))
+
+    @cached_property
+    def mapped_at_training_pixels(self) -> pd.Series:
+        """Without those that have no value."""
+        pixels = pd.DataFrame(self.training_pixels, columns=PIXEL).drop_duplicates()
+        return self.at(points.with_lonlat(pixels, self.maps))["mapped"].dropna()
 
     def check_one_value_a_pixel(self) -> None:
         if self.layer.leading:

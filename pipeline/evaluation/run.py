@@ -158,7 +158,9 @@ class _Trial:
             # A benchmark scores every sample, whatever its gaps.
             head = predictor.head
             outputs = Batch(samples[tested]).outputs(head, self.presto.embed)
-            decided = head.decide(outputs).astype(np.float32) if head.classes else outputs
+            if not head.classes:
+                return np.nan_to_num(outputs, nan=self.targets[taught].mean())
+            decided = head.decide(outputs).astype(np.float32)
             return self._widened(decided, [self.classes.index(name) for name in head.classes])
         if method == "mosaiks-rf":
             features = samples.pool(

@@ -38,7 +38,8 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
     if "overall_accuracy" in estimate or "rmse" in estimate:
         key, style, measure = _ERROR if "rmse" in estimate else ("overall_accuracy", *_ACCURACY[1:])
         measured = f"{measure} of {name}, from a random sample of {estimate['points']:,} points"
-        return Headline(with_margin(estimate[key], style, "±"), measured, [*learnt_from, *unlike])
+        caveat = [estimate["statement"]] if "statement" in estimate else []
+        return Headline(with_margin(estimate[key], style, "±"), measured, [*caveat, *learnt_from, *unlike])
     if "scores" not in accuracy:
         why = [accuracy["statement"]] if "statement" in accuracy else []
         return Headline("Not measured:", f"the accuracy of {name}", [*why, *learnt_from])

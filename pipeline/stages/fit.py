@@ -207,7 +207,7 @@ def _report(name: str, fitted: Fitted, plan: Plan) -> None:
     else:
         _report_scores(name, fitted.head, plan)
     if lost := len(labels.pixels) - about["pixels"]:
-        log.warning("%s: no satellite observed %d labelled pixels, which are left out.", name, lost)
+        log.warning("%s: %d labelled pixels have no observation that the map could use, and are left out.", name, lost)
     if absent := sorted(set(labels.classes) - set(fitted.head.classes)):
         log.warning("%s: that leaves no example of %s, so the map will not have it.", name, ", ".join(absent))
 

@@ -36,7 +36,7 @@ def drop_other_months(plan: Plan, built: Built) -> list[str]:
 
     deleted: list[str] = []
     if keep == "period" and others and (shorter or repeated):
-        log.warning("The period has become shorter, so the cube keeps %s until it moves on.", _span(others))
+        log.warning("The period is shorter than the cube's was, so %s stay until it has moved on.", _span(others))
     elif keep == "period" and others:
         log.info("cube: deleting %s, as `keep: period` asks", _span(others))
         for frame in frames:

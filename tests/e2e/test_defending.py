@@ -20,6 +20,7 @@ from scipy.spatial.distance import pdist
 
 from prestomap import pipeline
 from prestomap.models import tensor_file
+from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
 from prestomap.pipeline.exporting import cog
@@ -38,9 +39,8 @@ PIXEL_HECTARES = 0.01 / 0.9996**2
 @pytest.fixture(scope="module")
 def estate(tmp_path_factory):
     """No water is labelled."""
-    estate = Farm.write(
-        tmp_path_factory.mktemp("defended"), Landscape((90, 110), left=499_430, top=5_404_130), labels=500
-    )
+    land = Landscape((90, 110), left=499_430, top=5_404_130)
+    estate = Farm.write(tmp_path_factory.mktemp("defended"), land, labels=500, encoder=EncoderConfig())
     table = pd.read_csv(estate.folder / "points.csv")
     table[table.cover != "water"].replace(RENAMED).to_csv(estate.folder / "points.csv", index=False)
     return estate

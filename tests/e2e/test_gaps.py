@@ -8,8 +8,6 @@ import pytest
 import rasterio
 
 from prestomap import pipeline
-from prestomap.models.presto.encoder import EncoderConfig
-from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
 from tests.support.jobs import Farm, class_names, cli
 
@@ -24,9 +22,7 @@ EAST = np.s_[:, 32:]
 def estate(tmp_path_factory):
     """It spans two of the 100 km squares that each choose a radar direction."""
     land = Landscape((64, 64), left=499_680, top=5_404_160)
-    estate = Farm.write(tmp_path_factory.mktemp("seasons"), land, months=18, labels=400)
-    Weights.untrained(config=EncoderConfig(32, 1, 2)).save(estate.folder / "untrained.safetensors")
-    return estate
+    return Farm.write(tmp_path_factory.mktemp("seasons"), land, months=18, labels=400)
 
 
 @pytest.fixture
@@ -128,6 +124,7 @@ def test_another_jobs_head_is_refused_for_another_radar_direction(own, whole):
     assert not (own.folder / "out/cube.zarr").exists()
 
 
+@pytest.mark.slow
 def test_radar_of_a_direction_that_no_label_has_is_hidden(own):
     """In the east, passes descend and everything looks 6 dB brighter. All the labels are in the west."""
     radar = own.folder / "catalog/sentinel-1-rtc"

@@ -116,6 +116,7 @@ def test_ten_points_give_a_segmentation_and_a_report_with_occlusion(mapped):
     assert (mapped / "out/report.html").read_text().count("Its occlusion sensitivity") == 6
 
 
+@pytest.mark.slow
 def test_another_tile_size_gives_the_same_maps_and_a_rerun_does_nothing(forest, weights, mapped, tmp_path):
     pipeline.run(job := job_of(forest, tmp_path, maps=maps_of(forest, weights), grid={"tile": 72}))
     xr.testing.assert_equal(on_forest(tmp_path), on_forest(mapped))

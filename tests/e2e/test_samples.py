@@ -11,7 +11,6 @@ import shapely
 
 from prestomap import pipeline
 from prestomap.models.presto.encoder import EncoderConfig
-from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import NAMES, Landscape
 from prestomap.stac.raster import transformer
@@ -34,8 +33,7 @@ def job_of(estate, folder, start="2023-06", **keys):
 
 @pytest.fixture(scope="module")
 def estate(tmp_path_factory):
-    estate = Farm.write(tmp_path_factory.mktemp("sampled"), LAND)
-    Weights.untrained(config=EncoderConfig(16, 1, 1)).save(estate.folder / "untrained.safetensors")
+    estate = Farm.write(tmp_path_factory.mktemp("sampled"), LAND, encoder=EncoderConfig(16, 1, 1))
     labelled = np.arange(6400).reshape(80, 80) % 97 == 0
     labelled[:LABELLED_ROWS] = True
     catalog.write_labels(estate.folder / "points.csv", LAND, labelled.nonzero())

@@ -112,7 +112,7 @@ def test_a_shortened_period_deletes_nothing_until_it_has_moved_on(own):
     for start, held in [("2023-04", 3), ("2023-04", 3), ("2023-07", 4), ("2023-07", 4)]:
         result = pipeline.cube(trimmed(own, start, 1))
         assert held_months(own) == [True] * held
-        assert "has become shorter" in result.warnings[-1]
+        assert "is shorter" in result.warnings[-1]
     result = cli("cube", trimmed(own, "2023-08", 1))
     assert "deleting 2023-04, 2023-05, 2023-06, 2023-07" in result.stderr
     assert held_months(own) == [False] * 4 + [True]

@@ -89,12 +89,14 @@ def test_training_leaves_weights_curves_and_pictures_and_is_not_repeated(farm, t
     assert not pipeline.pretrain(job_of(farm, folder)).stages["pretrain"]["trained_now"]
 
 
+@pytest.mark.slow
 def test_two_workers_make_the_same_updates_as_one(farm, trained, sampled):
     assert pipeline.pretrain(job_of(farm, sampled, workers=2)).stages["pretrain"]["workers"] == 2
     assert_same_encoder(trained[0], sampled, 2e-5)
     assert abs(encoder_of(sampled)["norm.weight"] - 1).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_good_checkpoint(farm, sampled):
     with pytest.raises(pipeline.UnfinishedError, match=r"not finite at step \d+\. The last good checkpoint"):
         pipeline.pretrain(job_of(farm, sampled, learning_rate=1e12, checkpoint_seconds=0))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -156,3 +158,11 @@ def test_intervals_hold_the_truth_when_whole_blocks_go_wrong_together():
         low, high = intervals("classification", said, np.eye(2)[[0] * 1200], np.ones(1200), block, 1200)["accuracy"]
         held.append(low <= 0.8 <= high)
     assert 0.91 < np.mean(held) < 0.98
+
+
+def test_a_multi_label_class_with_one_field_is_not_held_against_the_others_either():
+    head = fit_head(replace(fields_of([8, 8, 1]), task="multilabel"), "linear")
+    assert head.about["accuracy"]["not_validated"] == ["c"]
+    assert head.about["accuracy"]["scores"]["accuracy"] > 0.98
+    fresh = fields_of([1, 1, 1], seed=1)
+    assert (head.decide(head.predict(fresh.embeddings, fresh.series)) == fresh.targets).mean() > 0.98

@@ -34,7 +34,7 @@ def classes_of(student, pixels):
 
 @pytest.fixture(scope="module")
 def trusting():
-    return Student.distil("classification", 0, *sample(10_000, 0), "float32")
+    return Student.distil("classification", 0, *sample(20_000, 0), "float32")
 
 
 @pytest.fixture(scope="module")

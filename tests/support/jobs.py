@@ -9,12 +9,14 @@ import xarray as xr
 import yaml
 from typer.testing import CliRunner
 
+from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.commands.cli import app
 from prestomap.pipeline.demo import catalog
 from prestomap.pipeline.demo.landscape import Landscape
 from prestomap.stac.months import Month
 
+SMALL_ENCODER = EncoderConfig(32, 1, 2)
 COLLECTIONS = {"s2": "sentinel-2-l2a", "s1": "sentinel-1-rtc", "weather": "weather", "dem": "cop-dem-glo-30"}
 
 
@@ -24,11 +26,11 @@ class Farm:
     land: Landscape
 
     @classmethod
-    def write(cls, folder, land, months=5, labels=150):
+    def write(cls, folder, land, months=5, labels=150, encoder=SMALL_ENCODER):
         catalog.write_catalog(folder / "catalog", land, Month(2023, 4).onwards(months), radar_passes=1)
         catalog.write_region(folder / "region.geojson", land)
         catalog.write_labels(folder / "points.csv", land, catalog.label_pixels(land, labels))
-        Weights.untrained().save(folder / "untrained.safetensors")
+        Weights.untrained(config=encoder).save(folder / "untrained.safetensors")
         return cls(folder, land)
 
     def sources(self, *kinds):
