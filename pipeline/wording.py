@@ -32,7 +32,11 @@ def by_source(months: Mapping[str, Sequence[str]]) -> str:
     for source, own in months.items():
         when = "" if source == "dem" else f" for {', '.join(own)}"
         together.setdefault(when, []).append(SOURCE_NAMES[source])
-    return "; ".join(" and ".join(names) + when for when, names in together.items())
+    return "; ".join(_listed(names) + when for when, names in together.items())
+
+
+def _listed(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def gap_sentences(gaps: Mapping[str, Any]) -> list[str]:
@@ -40,7 +44,7 @@ def gap_sentences(gaps: Mapping[str, Any]) -> list[str]:
     sentences = []
     if gaps["map_lacks"]:
         sentences.append(
-            f"The mapped period lacks {by_source(gaps['map_lacks'])}. So do the labels in fitting and scoring."
+            f"The mapped period lacks {by_source(gaps['map_lacks'])}. The model was fitted and scored without it."
         )
     if gaps["labels_lack"]:
         sentences.append(f"The labels lack {by_source(gaps['labels_lack'])}. The map does not use it either.")

@@ -8,6 +8,14 @@ def with_margin(figure: Mapping[str, float] | None, style: str = ".3f", sign: st
     return f"{figure['estimate']:{style}} {sign} {figure['ci95']:{style}}" if figure else "-"
 
 
+def with_range(share: Mapping[str, float] | None) -> str:
+    if not share:
+        return "-"
+    low = max(0, share["estimate"] - share["ci95"])
+    high = min(1, share["estimate"] + share["ci95"])
+    return f"{share['estimate']:.1%} ({low:.1%} to {high:.1%})"
+
+
 def hectares_style(total: float) -> str:
     return ",.0f" if total >= 10_000 else ",.1f"
 
@@ -51,11 +59,11 @@ def _estimate_lines(result: Mapping[str, Any]) -> list[str]:
         return [f"{key:6}{with_margin(result[key], '.4g')}" for key in ("rmse", "mae", "bias", "mean") if key in result]
     width = max(map(len, ["class", *result["area_ha"]]))
     style = hectares_style(sum(result["mapped_ha"].values()))
-    lines = [f"overall accuracy {with_margin(result.get('overall_accuracy'))}"]
-    lines.append(f"{'class':{width}}{'mapped ha':>14}{'estimated ha':>26}{'precision':>17}{'recall':>17}")
+    lines = [f"overall accuracy {with_range(result.get('overall_accuracy'))}"]
+    lines.append(f"{'class':{width}}{'mapped ha':>14}{'estimated ha':>22}{'precision':>27}{'recall':>27}")
     for name, area in result["area_ha"].items():
-        precision = with_margin(result.get("users_accuracy", {}).get(name))
-        recall = with_margin(result.get("producers_accuracy", {}).get(name))
-        areas = f"{result['mapped_ha'][name]:14{style}}{with_margin(area, style):>26}"
-        lines.append(f"{name:{width}}{areas}{precision:>17}{recall:>17}")
+        precision = with_range(result.get("users_accuracy", {}).get(name))
+        recall = with_range(result.get("producers_accuracy", {}).get(name))
+        areas = f"{result['mapped_ha'][name]:14{style}}{with_margin(area, style):>22}"
+        lines.append(f"{name:{width}}{areas}{precision:>27}{recall:>27}")
     return lines

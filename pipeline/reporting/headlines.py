@@ -5,12 +5,13 @@ from typing import Any
 
 from prestomap.pipeline import wording
 from prestomap.pipeline.assessment.saved import latest_result
-from prestomap.pipeline.assessment.text import with_margin
+from prestomap.pipeline.assessment.text import with_margin, with_range
 from prestomap.pipeline.finished import Finished
 
 # A score's key, format and name.
 _ACCURACY = ("accuracy", ".1%", "accuracy")
 _ERROR = ("rmse", ".3g", "typical error")
+# The share of a map that must lie near labels for the headline to say so.
 _MUCH = 0.2
 
 
@@ -36,10 +37,13 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
     unlike = _unlike_any_label(areas.get(f"{name}_applicable"))
 
     if "overall_accuracy" in estimate or "rmse" in estimate:
-        key, style, measure = _ERROR if "rmse" in estimate else ("overall_accuracy", *_ACCURACY[1:])
+        if "rmse" in estimate:
+            figure, measure = with_margin(estimate["rmse"], ".3g", "±"), "typical error"
+        else:
+            figure, measure = with_range(estimate["overall_accuracy"]), "accuracy"
         measured = f"{measure} of {name}, from a random sample of {estimate['points']:,} points"
         caveat = [estimate["statement"]] if "statement" in estimate else []
-        return Headline(with_margin(estimate[key], style, "±"), measured, [*caveat, *learnt_from, *unlike])
+        return Headline(figure, measured, [*caveat, *learnt_from, *unlike])
     if "scores" not in accuracy:
         why = [accuracy["statement"]] if "statement" in accuracy else []
         return Headline("Not measured:", f"the accuracy of {name}", [*why, *learnt_from])
@@ -49,6 +53,7 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
     if "intervals" in accuracy:
         low, high = accuracy["intervals"][key]
         figure += f" ({low:{style}} to {high:{style}})"
+    gaps = gaps_of(name, about, maps)
     measured = f"{measure} of {name}, cross-validated on {other_labels or 'its labels'}"
     if other_labels:
         scope = "This map itself was not measured. Another season or place may do better or worse."
@@ -56,7 +61,12 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
         scope = "That is for land away from any label. Much of this map lies close to one, and is probably better."
     else:
         scope = "That is for land like the labels. The map may differ if they are not representative."
-    return Headline(figure, measured, [scope, *unlike, *_not_counted(name, about, maps)])
+    return Headline(figure, measured, [scope, *gaps, *unlike, *_not_counted(name, about, maps)])
+
+
+def gaps_of(name: str, about: dict[str, Any], maps: Finished) -> list[str]:
+    """Another job's head describes the gaps of that job, which are not this map's."""
+    return wording.gap_sentences(about["gaps"]) if "gaps" in about and not maps.job.maps[name].fitted else []
 
 
 def _other_labels(name: str, about: dict[str, Any], maps: Finished) -> str:

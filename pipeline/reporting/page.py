@@ -19,7 +19,7 @@ from prestomap.pipeline.cluster.session import Cluster
 from prestomap.pipeline.colours import class_colours
 from prestomap.pipeline.finished import Finished
 from prestomap.pipeline.operations import journal
-from prestomap.pipeline.reporting.headlines import headline
+from prestomap.pipeline.reporting.headlines import gaps_of, headline
 from prestomap.pipeline.reporting.views import Canvas, explanation
 from prestomap.pipeline.stages.plan import Plan
 from prestomap.pipeline.stores.products import COVERAGE
@@ -108,7 +108,7 @@ def _about(name: str, maps: Finished, areas: dict[str, Any]) -> dict[str, Any]:
         "assessment": latest_result(maps, name, "estimate"),
         "test": latest_result(maps, name, "test"),
         "labels": wording.label_periods(about["label_starts"], about["inputs"]["months"]) if "head" in about else "",
-        "gaps": wording.gap_sentences(about["gaps"]) if "gaps" in about else [],
+        "gaps": gaps_of(name, about, maps),
         "profiles": {label: _profile(about["ndvi"][label]) for label in names if label in about.get("ndvi", {})},
         "explained": explained,
         "smooth": maps.job.maps[name].smooth,

@@ -56,7 +56,7 @@ class Fitting:
 
     def __call__(self, *tiles: tuple[pd.DataFrame, Stack]) -> bytes:
         series, descending = self._series(tiles)
-        self._only(self.reader.observed_months(series) > 0)
+        self._check_learnable(self.reader.observed_months(series) > 0)
         cells = gaps.observed(series)
         has_radar = cells[np.isin(gaps.INPUTS, RADAR)].any((0, 1))
         directions = direction_names(descending[has_radar])
@@ -69,7 +69,8 @@ class Fitting:
             return replace(self.earlier, about=self.earlier.about | stamps).to_bytes()
 
         seen = gaps.has_any(cells, gaps.telling(visible))
-        labels = self._only(seen)
+        self._check_learnable(seen)
+        labels = replace(self.labels, pixels=self.labels.pixels[seen])
         head = self._fit(labels, series[seen], plan)
         sees_radar = visible[np.isin(gaps.INPUTS, RADAR)].any()
         about = {
@@ -105,11 +106,9 @@ class Fitting:
         series = Series.concatenate(parts)[np.argsort(np.concatenate([own.index for _, own in groups]))]
         return series, table["descending"].to_numpy(bool)
 
-    def _only(self, seen: NDArray[np.bool_]) -> Labels:
-        """Those labels, which must be enough to learn from."""
+    def _check_learnable(self, seen: NDArray[np.bool_]) -> None:
         labels = replace(self.labels, pixels=self.labels.pixels[seen])
         labels.check_learnable(f"maps.{self.name}", "label that a satellite observed")
-        return labels
 
     def _plan(self, labelled: gaps.Cells, mapped: gaps.Cells) -> GapPlan:
         classes = pd.factorize(self.labels.pixels["value"])[0] if self.labels.task == "classification" else None
@@ -147,11 +146,10 @@ class Fitting:
         """By source, the calendar months that the head does without, and why."""
         months = [month.start.strftime("%B") for month in self.reader.months]
         visible = plan.parts[0].visible
-        hidden = ~visible & (labelled.any(-1) | mapped.any(-1))
-        by_labels = labelled.mean(-1) < mapped.mean(-1)
+        surplus_of_labels = labelled.mean(-1) - mapped.mean(-1)
         return {
-            "map_lacks": gaps.describe(hidden & (labelled.mean(-1) > mapped.mean(-1)), months),
-            "labels_lack": gaps.describe(hidden & by_labels, months),
+            "map_lacks": gaps.describe(~visible & (surplus_of_labels > 0), months),
+            "labels_lack": gaps.describe(~visible & (surplus_of_labels < 0), months),
             "parts": [
                 {"share": part.share, "lacks": gaps.describe(visible & ~part.visible, months)}
                 for part in plan.parts[1:]

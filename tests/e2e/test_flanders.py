@@ -1,10 +1,12 @@
-"""The real run: real scenes, real declarations, the published weights and the default precision."""
+"""The real run: real scenes, real declarations, the published weights."""
 
 import json
+import shutil
 import warnings
 from collections import defaultdict
 
 import numpy as np
+import pandas as pd
 import pytest
 import rasterio
 import xarray as xr
@@ -12,6 +14,7 @@ import xarray as xr
 from tests.support.jobs import COLLECTIONS, class_names, cli, read, write_job
 
 X, Y = 574685 + 10 * np.arange(64), 5622435 - 10 * np.arange(64)
+BBOX = [4.0584, 50.7430, 4.0677, 50.7489]
 MONTHS = np.arange("2018-11", "2019-11", dtype="datetime64[M]")
 
 
@@ -24,7 +27,7 @@ def source(data):
 def output(source, tmp_path_factory, ray_cluster):
     labels = str(source / "points.csv")
     job = {
-        "region": {"bbox": [4.0584, 50.7430, 4.0677, 50.7489]},
+        "region": {"bbox": BBOX},
         "period": {"start": "2018-11", "months": 12},
         "sources": {
             kind: {"catalog": str(source / "catalog/catalog.json"), "collection": name}
@@ -84,13 +87,17 @@ def test_the_weather_is_the_monthly_mean_in_kelvin_and_metres(source, output):
     np.testing.assert_allclose(weather.total_precipitation, monthly["m"] / 1000, rtol=1e-5)
 
 
-def test_the_crop_map_agrees_with_the_declarations(source, output):
+def agreement(source, output):
     with rasterio.open(source / "crops.tif") as file:
         names = json.loads((source / "crops.json").read_text())
         truth = np.vectorize(lambda code: names[str(code)])(file.read(1))
-    agreement = (class_names(read(output / "maps.zarr").crop.sel(x=X, y=Y)) == truth).mean()
-    print(f"agreement {agreement:.3f}")
-    assert agreement >= 0.85
+    share = (class_names(read(output / "maps.zarr").crop.sel(x=X, y=Y)) == truth).mean()
+    print(f"agreement {share:.3f}")
+    return share
+
+
+def test_the_crop_map_agrees_with_the_declarations(source, output):
+    assert agreement(source, output) >= 0.85
 
 
 def test_the_ndvi_map_explains_julys_ndvi(source, output):
@@ -100,3 +107,41 @@ def test_the_ndvi_map_explains_julys_ndvi(source, output):
     print(f"R2 {r2:.3f}")
     assert np.isfinite(mapped).all()
     assert r2 >= 0.8
+
+
+def two_years_later(catalog, last_month):
+    """Add the scenes and weather from November 2018 to a month of 2019 again, as if a new season had got that far."""
+    for collection in (catalog / COLLECTIONS["s2"], catalog / COLLECTIONS["s1"]):
+        listing = json.loads((collection / "collection.json").read_text())
+        for path in list(collection.glob("*/item.json")):
+            item = json.loads(path.read_text())
+            time = item["properties"].pop("datetime")
+            if "2018-11" <= time[:7] <= last_month:
+                item["properties"] |= {"datetime": f"{int(time[:4]) + 2}{time[4:]}", "s2:datastrip_id": None}
+                path.with_name("again.json").write_text(json.dumps(item | {"id": f"{item['id']}_again"}))
+                listing["links"].append({"rel": "item", "href": f"{path.parent.name}/again.json"})
+        (collection / "collection.json").write_text(json.dumps(listing))
+    daily = xr.open_zarr(next(catalog.rglob("*.zarr"))).drop_encoding().load()
+    again = daily.sel(time=slice("2018-11", last_month))
+    again["time"] = again.time.to_index() + pd.DateOffset(years=2)
+    xr.concat([daily, again], "time").to_zarr(catalog / "weather.zarr", zarr_format=2)
+
+
+@pytest.mark.slow
+def test_a_season_of_which_seven_months_have_come_is_mapped_from_last_years_labels(source, tmp_path, ray_cluster):
+    shutil.copytree(source / "catalog", catalog := tmp_path / "catalog", copy_function=shutil.copyfile)
+    for folder in (catalog, *catalog.rglob("*/")):
+        folder.chmod(0o755)
+    two_years_later(catalog, "2019-05")
+    sources = {kind: {"catalog": "catalog/catalog.json", "collection": name} for kind, name in COLLECTIONS.items()}
+    job = {
+        "region": {"bbox": BBOX},
+        "period": {"start": "2020-11", "months": 12},
+        "label_period": {"start": "2018-11", "months": 12},
+        "sources": sources | {"weather": {"zarr": "catalog/weather.zarr"}},
+        "maps": {"crop": {"task": "classification", "labels": str(source / "points.csv"), "column": "crop"}},
+        "output": "out",
+    }
+    result = cli("run", write_job(tmp_path, job))
+    assert "labels of November 2018 to October 2019" in result.stdout
+    assert agreement(source, tmp_path / "out") >= 0.82

@@ -133,7 +133,7 @@ def test_held_out_fields_get_a_plain_score_that_displaces_no_estimate(estate, jo
     assert result["by_pixel"]["accuracy"] == pytest.approx(by_pixel, abs=0.08)  # A field is known by 100 pixels.
     assert "ci95" not in str(result)
     assert "area" not in str(result)
-    assert pipeline.report(job).stages["map"]["headlines"]["cover"].startswith(f"{estimate['estimate']:.1%} ±")
+    assert pipeline.report(job).stages["map"]["headlines"]["cover"].startswith(f"{estimate['estimate']:.1%} (")
     assert "Held-out labels" in (tmp_path / "out/report.html").read_text()
 
 
