@@ -19,7 +19,7 @@ from prestomap.models.heads.finetune import finetune
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.portions import Batch, Samples, unlearnt, views_of
 from prestomap.models.heads.selection import FeatureSet, Kind, learn
-from prestomap.models.heads.targets import Priors, encode_targets, land_of
+from prestomap.models.heads.targets import Priors, check_no_blanks, encode_targets, land_of
 from prestomap.models.heads.training import Training
 from prestomap.models.heads.validation import conclude
 from prestomap.models.modules import Precision, usable
@@ -82,19 +82,19 @@ class Presto:
             like: A random sample of what is to be predicted. The head is fitted and scored with its gaps.
         """
         names, targets = encode_targets(np.asarray(labels), task, classes)
-        if len(targets) != len(samples) or (groups is not None and len(np.asarray(groups)) != len(samples)):
-            raise ModelError(
-                f"There are {len(samples)} samples, so give as many labels and groups, not {len(targets)}."
-            )
-        blocks = Blocks.of(samples.latlon, None if groups is None else np.asarray(groups))
+        if groups is not None:
+            groups = np.asarray(groups)
+            check_no_blanks(groups, "groups")
+        for name, given in (("labels", targets), ("groups", groups)):
+            if given is not None and len(given) != len(samples):
+                raise ModelError(f"There are {len(samples)} samples, so give as many {name}, not {len(given)}.")
+        blocks = Blocks.of(samples.latlon, groups)
         land = land_of(task, names, targets, areas, priors)
-        cells = gaps.observed(samples)
-        if not isinstance(like, GapPlan):
-            strata = targets.argmax(1) if task == "classification" else None
-            like = GapPlan.of(cells, cells if like is None else gaps.observed(like), strata)
+        classes_of_samples = targets.argmax(1) if task == "classification" else None
+        plan = like if isinstance(like, GapPlan) else _plan(samples, like, classes_of_samples)
 
         parts = []
-        for part in like.parts:
+        for part in plan.parts:
             examples, view = part.examples(samples, seed)
             training = Training(task, names, self.embed(examples), sample_features(examples), targets, blocks, land)
             if head == "finetune":
@@ -103,13 +103,13 @@ class Presto:
             else:
                 learnt = learn(training, head, features, seed, assess)
             parts.append(replace(learnt, head=replace(learnt.head, view=view)))
-        fitted = conclude(parts, [part.share for part in like.parts], seed)
+        fitted = conclude(parts, [part.share for part in plan.parts], seed)
 
-        given = np.asarray(labels).dtype
+        label_type = np.asarray(labels).dtype
         ties = {
             "encoder": self.weights.fingerprint(),
             "calendar": _calendar(samples),
-            "label_type": given.name if given.kind in "iuf" and task == "classification" else "str",
+            "label_type": label_type.name if label_type.kind in "iuf" and task == "classification" else "str",
         }
         return Predictor(self, replace(fitted, about=fitted.about | ties))
 
@@ -179,6 +179,15 @@ class Predictor:
         if head.about["encoder"] != presto.weights.fingerprint():
             raise ModelError(f"{path} was fitted on another encoder. Load that one, or fit the head again.")
         return cls(presto, head)
+
+
+def _plan(samples: Samples, like: Samples | None, classes: NDArray[Any] | None) -> GapPlan:
+    like = samples if like is None else like
+    if not isinstance(like, type(samples)):
+        raise ModelError(f"`like` must be {type(samples).__name__}, as the samples are. Make it in the same way.")
+    if _calendar(samples) and _calendar(like) != _calendar(samples):
+        raise ModelError("`like` has other months than the samples. Give it the same, with NaN where it has no data.")
+    return GapPlan.of(gaps.observed(samples), gaps.observed(like), classes)
 
 
 def _named(cells: gaps.Cells) -> str:

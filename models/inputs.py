@@ -38,6 +38,8 @@ def series_from_arrays(bands: Mapping[str, ArrayLike], months: ArrayLike, latlon
         _SPELLINGS[name.lower()]: np.ma.filled(np.ma.asarray(each, np.float32), np.nan) for name, each in bands.items()
     }
     shape = (len(np.atleast_1d(next(iter(arrays.values())))), calendar.shape[-1])
+    if not shape[0]:
+        raise ModelError("The bands have no pixels. Give at least one.")
     values, cover = np.full((*shape, len(CHANNELS)), np.nan, np.float32), np.full(shape, NO_LANDCOVER)
     for name, array in arrays.items():
         if array.shape not in (shape, shape[:1]):
@@ -92,7 +94,7 @@ def series_from_xarray(dataset: "xr.Dataset") -> Series:
             pyproj.CRS.from_cf(dataset["spatial_ref"].attrs), 4326, always_xy=True
         ).transform(flat("x"), flat("y"))
     else:
-        raise ModelError("The dataset has no location. Give it `lat` and `lon`, or `x` and `y` with a CRS.")
+        raise ModelError("The dataset has no location. Give it `lat` and `lon`, or `x` and `y` with `rio.write_crs`.")
     bands = {name: flat(name) for name in names}
     _check_same_places(bands)
     return series_from_arrays(bands, dataset["time"].values, np.column_stack([lat, lon]))

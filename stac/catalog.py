@@ -1,6 +1,7 @@
 """Finding items in a STAC API or a static catalogue."""
 
 import json
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -80,7 +81,7 @@ class Catalog:
             if isinstance(error.__context__, ReadError):
                 raise error.__context__ from None
             status = getattr(error, "status_code", None)
-            answer = without_echo(str(error), self.location)
+            answer = " ".join(re.sub("<[^>]*>", " ", without_echo(str(error), self.location)).split())
             raise ReadError(f"{self._name(href)} answered HTTP {status}: {answer[:200]}", status) from None
         except OSError as error:
             raise ReadError(f"{self._name(href)} cannot be read ({error.strerror})") from None

@@ -1,9 +1,11 @@
 """Labels as the targets that a head learns, and the land that each stands for."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from prestomap.models.errors import ModelError
@@ -21,6 +23,7 @@ def encode_targets(
         raise ModelError(f"task is {task!r}. Use classification, multilabel or regression.")
     if labels.ndim != (2 if task == "multilabel" else 1):
         raise ModelError(f"labels has shape {labels.shape}. Give one for each sample, or for `multilabel` a row.")
+    check_no_blanks(labels, "labels")
     if (task != "classification" and labels.dtype.kind not in "biuf") or (
         labels.dtype.kind == "f" and not np.isfinite(labels).all()
     ):
@@ -36,6 +39,13 @@ def encode_targets(
     if len(names) < 2 or not targets.any(1).all():
         raise ModelError(f"The classes are {', '.join(names)}. Give at least two, and one for every label.")
     return names, targets
+
+
+def check_no_blanks(values: NDArray[Any], name: str) -> None:
+    """A list of text that holds NaN has become the text "nan" by now."""
+    blank = pd.isna(values) | (np.isin(values.astype(str), ("", "nan")) if values.dtype.kind in "OU" else False)
+    if blank.any():
+        raise ModelError(f"{name} holds NaN or is blank at sample {np.argwhere(blank)[0, 0]}. Leave such samples out.")
 
 
 def land_of(
@@ -60,6 +70,8 @@ def class_shares(priors: Priors, classes: tuple[str, ...], labelled: NDArray[Any
             raise ModelError(f"`priors` is {priors!r}. Use labels, equal, or a share for each class.")
         shares = np.ones(len(classes)) if priors == "equal" else labelled
         return np.asarray(shares / shares.sum())
+    if not isinstance(priors, Mapping) or not all(isinstance(share, Real) for share in priors.values()):
+        raise ModelError(f'`priors` is {priors!r}. Give a number for each class, as in {{"{classes[0]}": 0.4}}.')
     stated = {str(name): float(share) for name, share in priors.items()}
     unknown = [name for name in stated if name not in classes]
     if unknown:
@@ -70,9 +82,10 @@ def class_shares(priors: Priors, classes: tuple[str, ...], labelled: NDArray[Any
     unnamed = shares == 0
     if unnamed.any():
         if shares.sum() > 1 - 1e-9:
+            others = ", ".join(np.array(classes)[unnamed])
             raise ModelError(
-                f"`priors` adds up to {shares.sum():g}, which leaves nothing for {classes[unnamed.argmax()]}. "
-                "Name every class, or give shares that add up to less than 1."
+                f"`priors` adds up to {shares.sum():g}, which leaves nothing for {others}. "
+                "Name every class, or give shares that add up to less than 1, such as 0.4 for 40%."
             )
         shares[unnamed] = (1 - shares.sum()) * labelled[unnamed] / labelled[unnamed].sum()
     return np.asarray(shares / shares.sum())

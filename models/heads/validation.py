@@ -156,6 +156,7 @@ def _accuracy(parts: Sequence[Learnt], baselines: Sequence[Features], shares: Se
     blocks = training.blocks.index[pooled.rows]
     return {
         "blocks": len(training.blocks),
+        "scored_blocks": len(np.unique(blocks)),
         "block_metres": training.blocks.metres,
         "folds": len(first.scored_folds),
         "samples": len(np.unique(pooled.rows)),

@@ -1,7 +1,7 @@
 """Areas and accuracy, with intervals, from a reference whose design is known."""
 
 import logging
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from scipy.special import pdtrc
 
 from prestomap.pipeline.assessment import estimators
-from prestomap.pipeline.assessment.design import Design, Stratum
-from prestomap.pipeline.assessment.reference import Reference
+from prestomap.pipeline.assessment.design import WEIGHT, Design, Stratum
+from prestomap.pipeline.assessment.reference import Reference, classes_with_strangers
 from prestomap.pipeline.assessment.subject import Subject
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.labels.rasters import RASTER_SUFFIXES
@@ -29,44 +29,72 @@ _SELDOM = 0.001
 
 
 def estimates(reference: Reference, subject: Subject, stated: Stated | None) -> dict[str, Any]:
-    if reference.design:
-        _check_drawn(reference, reference.design, subject, stated)
+    """A class that `classes` ignores is land all the same. It has its own area, and the map is wrong there."""
+    design = reference.design
+    if design:
+        _check_drawn(reference, design, subject, stated)
         table = reference.table
-        strata = list(reference.design.strata)
+        strata = list(design.strata)
     else:
         table, strata = _as_stated(reference, subject, stated)
-    unmapped = int(table["mapped"].isna().sum())
-    if reference.design is None:
-        table = table[table["mapped"].notna()]
-    if table["mapped"].count() < 2:
+    on_the_map = table["mapped"].notna()
+    if on_the_map.sum() < 2:
         raise JobError(
-            f"{reference.path} has {table['mapped'].count()} labelled points on the map. "
+            f"{reference.path} has {on_the_map.sum()} labelled points on the map. "
             "Draw a sample with `prestomap assess`, and label that."
         )
-    result = {
-        "design": stated if reference.design is None else "drawn",
-        "points": int(table["mapped"].count()),
-        "left_out": {"not mapped": unmapped} | reference.left_out,
+    result: dict[str, Any] = {
+        "design": "drawn" if design else stated,
+        "points": int(on_the_map.sum()),
+        "left_out": {"not mapped": int((~on_the_map).sum())} | reference.left_out,
     }
+    if not (design and subject.legend.classes):  # Only our own strata can hold land that is no longer mapped.
+        table = table[on_the_map]
 
-    expected = len(subject.training_pixels) * _chance_of_a_training_pixel(table, strata)
-    trained = int(table["trained"].sum())
-    independent = not trained or pdtrc(trained - 1, expected) > _SELDOM
+    independent = _is_independent(table, strata, subject)
+    avoided = not design and _avoids_training(table, strata, subject, stated)
+    skipped = _skipped(reference.table, design)
+    limits = []
     if not independent:
-        result["statement"] = (
-            f"{trained} points of {reference.path.name} taught the map, so they cannot tell its accuracy. "
-            "Take them out of the labels, or draw a new sample."
+        limits.append(
+            f"{table['trained'].sum()} points of {reference.path.name} taught the map, so they cannot tell its "
+            "accuracy. Take them out of the labels, or draw a new sample."
         )
-        log.warning("%s", result["statement"])
-    avoided = reference.design is None and not trained and _avoids_training(table, strata, subject, stated)
     if avoided:
-        result["statement"] = f"{reference.path.name} avoids the training pixels, so it describes only the other land."
+        limits.append(f"{reference.path.name} avoids the training pixels, so it describes only the other land.")
+    if skipped.points:
+        limits.append(f"{skipped.points} points of {reference.path.name} were skipped, and could be anything.")
+    if limits:
+        result["statement"] = " ".join(limits)
         log.warning("%s", result["statement"])
+
     if not subject.legend.classes:
-        return result | _of_values(table[table["mapped"].notna()], subject, independent)
+        return result | _of_values(table, subject, independent)
     if avoided:
         strata = _training_pixels_apart(strata, subject, stated)
-    return result | _of_classes(table, strata, subject, independent)
+    names = classes_with_strangers(table, subject.legend.classes, reference.path)
+    return result | _of_classes(table, strata, names, skipped.hectares, subject, independent)
+
+
+class _Skipped(NamedTuple):
+    points: int
+    hectares: float
+
+
+def _skipped(answered: pd.DataFrame, design: Design | None) -> _Skipped:
+    """The points without an answer before the last that has one, and the land that they stand for.
+
+    Points are in random order, so stopping early leaves a random sample. Passing over some may not.
+    """
+    if design is None:
+        return _Skipped(0, 0)
+    reached = design.table().loc[: answered.index.max()]
+    is_skipped = pd.Series(~reached.index.isin(answered.index), reached.index)
+    shares = is_skipped.groupby(reached["stratum"]).mean()
+    shares = shares[shares < 1]  # A stratum without any answer is counted as such.
+    return _Skipped(
+        int(is_skipped.sum()), sum(design.strata[number].hectares * share for number, share in shares.items())
+    )
 
 
 def _check_drawn(reference: Reference, design: Design, subject: Subject, stated: Stated | None) -> None:
@@ -111,11 +139,17 @@ def _as_stated(reference: Reference, subject: Subject, stated: Stated | None) ->
     return table.assign(stratum=table["mapped"].map(numbers).fillna(-1).astype(int)), strata
 
 
-def _chance_of_a_training_pixel(table: pd.DataFrame, strata: list[Stratum]) -> float:
-    """That of being drawn, as the training pixels which were drawn show it."""
-    pixels = np.array([stratum.pixels for stratum in strata])[table["stratum"]]
-    stand_for = pixels / table.groupby("stratum")["stratum"].transform("size")
-    return float(1 / stand_for[table["trained"]].mean()) if table["trained"].any() else 0.0
+def _is_independent(table: pd.DataFrame, strata: list[Stratum], subject: Subject) -> bool:
+    """Whether chance explains the points that are training pixels, given how many pixels each such point stands for."""
+    if not table["trained"].any():
+        return True
+    if WEIGHT in table:
+        hectares = table[WEIGHT]
+    else:
+        of_stratum = np.array([stratum.hectares for stratum in strata])[table["stratum"]]
+        hectares = of_stratum / table.groupby("stratum")["stratum"].transform("size")
+    pixels = hectares[table["trained"]].mean() * subject.summary["pixels"] / subject.summary["hectares"]
+    return bool(pdtrc(table["trained"].sum() - 1, len(subject.training_pixels) / pixels) > _SELDOM)
 
 
 def _training_shares(strata: list[Stratum], subject: Subject, stated: Stated | None) -> NDArray[np.float64]:
@@ -127,6 +161,8 @@ def _training_shares(strata: list[Stratum], subject: Subject, stated: Stated | N
 
 def _avoids_training(table: pd.DataFrame, strata: list[Stratum], subject: Subject, stated: Stated | None) -> bool:
     """Whether it is more than chance that the sample has no training pixel."""
+    if table["trained"].any():
+        return False
     expected = _training_shares(strata, subject, stated)[table["stratum"]].sum()
     return bool(np.exp(-expected) < _SELDOM)
 
@@ -145,16 +181,23 @@ def _training_pixels_apart(strata: list[Stratum], subject: Subject, stated: Stat
     ]
 
 
-def _of_classes(table: pd.DataFrame, strata: list[Stratum], subject: Subject, independent: bool) -> dict[str, Any]:
-    """A stratum without a point is taken as it was mapped. That land, and any that is new, widens every interval."""
+def _of_classes(
+    table: pd.DataFrame,
+    strata: list[Stratum],
+    names: tuple[str, ...],
+    skipped_hectares: float,
+    subject: Subject,
+    independent: bool,
+) -> dict[str, Any]:
+    """A stratum without a point is taken as it was mapped. That land, and any new or skipped, widens every interval."""
     summary = subject.summary
-    names = [*subject.legend.classes, *sorted(set(table["value"]) - set(subject.legend.classes))]
     visited, of_point = np.unique(table["stratum"], return_inverse=True)
     hectares = np.array([stratum.hectares for stratum in strata])
     pixels = np.array([stratum.pixels for stratum in strata], float)
     sample = estimators.Sample(of_point, hectares[visited], pixels[visited])
     unvisited = [stratum for number, stratum in enumerate(strata) if number not in visited]
-    unknown_hectares = sum(stratum.hectares for stratum in unvisited) + max(0, summary["hectares"] - hectares.sum())
+    new_hectares = max(0, summary["hectares"] - hectares.sum())
+    unknown_hectares = sum(stratum.hectares for stratum in unvisited) + new_hectares + skipped_hectares
 
     mapped = pd.Index(names).get_indexer(table["mapped"])
     truth = np.where(mapped >= 0, pd.Index(names).get_indexer(table["value"]), -1)

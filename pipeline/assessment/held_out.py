@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from prestomap.models.heads.scores import scores
-from prestomap.pipeline.assessment.reference import Reference
+from prestomap.pipeline.assessment.reference import Reference, classes_with_strangers
 from prestomap.pipeline.errors import JobError
 
 
 def held_out_score(reference: Reference, classes: tuple[str, ...]) -> dict[str, Any]:
     """By pixel, where a field counts by its area; and by field, where it has its commonest class or its mean."""
-    table = reference.table
+    table = reference.table[~reference.table["ignored"]]
     trained = table.groupby("field")["trained"].transform("any")
     usable = table[~trained & table["mapped"].notna()]
     fields = usable.groupby("field")
@@ -23,6 +23,8 @@ def held_out_score(reference: Reference, classes: tuple[str, ...]) -> dict[str, 
             f"{reference.path} has no usable labels: {in_training} were used in training, and {unmapped} are not "
             "mapped. Give held-out labels, or draw a sample with `prestomap assess`."
         )
+    names = classes and classes_with_strangers(usable, classes, reference.path)
+    ignored = reference.table["field"][reference.table["ignored"]].nunique()
     typical = (lambda values: values.mode().iloc[0]) if classes else "mean"
     is_polygon = usable["polygon"]
     by_field = pd.concat(
@@ -34,17 +36,17 @@ def held_out_score(reference: Reference, classes: tuple[str, ...]) -> dict[str, 
     return {
         "fields": len(by_field),
         "pixels": len(usable),
-        "left_out": {"used in training": in_training, "not mapped": unmapped} | reference.left_out,
-        "by_pixel": _scores(usable, classes, usable["area"].to_numpy()),
-        "by_field": _scores(by_field, classes, None),
+        "left_out": {"used in training": in_training, "not mapped": unmapped, "ignored by `classes`": ignored}
+        | reference.left_out,
+        "by_pixel": _scores(usable, names, usable["area"].to_numpy()),
+        "by_field": _scores(by_field, names, None),
     }
 
 
-def _scores(table: pd.DataFrame, classes: tuple[str, ...], weights: Any) -> dict[str, Any]:
-    if not classes:
+def _scores(table: pd.DataFrame, names: tuple[str, ...], weights: Any) -> dict[str, Any]:
+    if not names:
         mapped, truth = (table[[column]].to_numpy(np.float32) for column in ("mapped", "value"))
         return scores("regression", mapped, truth, weights=weights)
-    names = (*classes, *sorted(set(table["value"]) - set(classes)))
     mapped, truth = (np.float32(table[[column]].to_numpy(str) == np.array(names)) for column in ("mapped", "value"))
     found = scores("classification", np.asarray(mapped), np.asarray(truth), names, weights)
     tested = {name: figures for name, figures in found["classes"].items() if figures["support"]}

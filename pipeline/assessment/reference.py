@@ -22,7 +22,6 @@ from prestomap.pipeline.labels.values import label_values
 log = logging.getLogger(__name__)
 
 DOUBT = "suggested_for_doubt"
-_IGNORED = "ignored by `classes`"
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,9 @@ class Reference:
     """A file's labelled pixels, in the present map's classes.
 
     Attributes:
-        table: Each has `lon`, `lat`, the true `value`, and what `Subject.at` adds. Of a sample that `assess` drew, it
-            has its `stratum`. Of another file it has its `area`, and its `field`, which is a polygon or a point.
+        table: Each has `lon`, `lat`, the true `value`, whether `classes` has that `ignored`, and what `Subject.at`
+            adds. Of a sample that `assess` drew, it has its `stratum` and `weight`, and its number as the index. Of
+            another file it has its `area`, and its `field`, which is a polygon or a point.
         design: That of a sample that `assess` drew.
         left_out: How many rows or points are not in the table, by reason.
     """
@@ -60,8 +60,9 @@ def read_reference(path: Path, subject: Subject, written: Written | None) -> Ref
     table, left_out = _answers(features, *drawn, spec, path) if drawn else _any_labels(path, spec, subject)
     if legend.classes:
         classes = _classes(table["value"], legend, design.legend if design else None, written, path)
-        left_out[_IGNORED] = int(classes.isna().sum())
-        table = table.assign(value=classes)[classes.notna()]
+        table = table.assign(value=classes.fillna(table["value"]), ignored=classes.isna())
+    else:
+        table = table.assign(ignored=False)
     return Reference(path, subject.at(table), design, left_out)
 
 
@@ -86,7 +87,7 @@ def _any_labels(path: Path, spec: Map, subject: Subject) -> tuple[pd.DataFrame, 
     pixels = labels.pixels
     draw = scatter(pixels["north"].to_numpy(), pixels["east"].to_numpy())
     table = pixels.assign(field=pixels["group"].where(pixels["polygon"], draw), draw=draw).sort_values("draw")
-    left_out = {key: labels.notes[key] for key in ("without a value", "outside the region", _IGNORED)}
+    left_out = {key: labels.notes[key] for key in ("without a value", "outside the region")}
     return points.with_lonlat(table, subject.maps), left_out
 
 
@@ -99,6 +100,12 @@ def _classes(values: pd.Series, legend: Legend, drawn: Legend | None, written: W
             f"{path} has classes such as {unknown[0]}, and none of the map's: {', '.join(legend.classes)}. "
             "Use the map's names, or rename these with its `classes`."
         )
-    if unknown:
-        log.warning("%s has classes that the map lacks, which count as errors: %s.", path.name, ", ".join(unknown))
     return classes
+
+
+def classes_with_strangers(table: pd.DataFrame, classes: tuple[str, ...], path: Path) -> tuple[str, ...]:
+    """The map's classes, and then any others that the table's values have."""
+    strangers = sorted(set(table["value"]) - set(classes))
+    if strangers:
+        log.warning("%s has classes that the map lacks, which count as errors: %s.", path.name, ", ".join(strangers))
+    return (*classes, *strangers)

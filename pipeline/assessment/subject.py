@@ -54,7 +54,9 @@ class Subject:
 
     def check_one_value_a_pixel(self) -> None:
         if self.layer.leading:
-            raise JobError(f"{self.name} has several classes a pixel, so no strata. --zones and --suggest work.")
+            raise JobError(
+                f"{self.name} has several classes a pixel, so it takes no sample or reference. --zones works."
+            )
 
     @cached_property
     def summary(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from prestomap.pipeline.finished import Finished
 
 # A score's key, format and name.
 _ACCURACY = ("accuracy", ".1%", "accuracy")
-_ERROR = ("rmse", ".3g", "typical error")
+_ERROR = ("rmse", ".3g", "typical error (RMSE)")
 # The share of a map that must lie near labels for the headline to say so.
 _MUCH = 0.2
 
@@ -38,7 +38,7 @@ def headline(name: str, maps: Finished, areas: dict[str, Any]) -> Headline:
 
     if "overall_accuracy" in estimate or "rmse" in estimate:
         if "rmse" in estimate:
-            figure, measure = with_margin(estimate["rmse"], ".3g", "±"), "typical error"
+            figure, measure = with_margin(estimate["rmse"], ".3g", "±"), "typical error (RMSE)"
         else:
             figure, measure = with_range(estimate["overall_accuracy"]), "accuracy"
         measured = f"{measure} of {name}, from a random sample of {estimate['points']:,} points"
@@ -92,6 +92,8 @@ def _not_counted(name: str, about: dict[str, Any], maps: Finished) -> list[str]:
     unvalidated = about["accuracy"].get("not_validated")
     if unvalidated:
         limits.append(f"The figure leaves out {wording.some(unvalidated)}, which cannot be validated.")
+    if maps.store.layer(name).leading:
+        limits.append("A pixel counts as right only if all of its classes are.")
     if about.get("priors_from", "labels") != "labels":
         limits.append("Classes count by the job's `priors`, not by their labels.")
     if maps.job.maps[name].smooth:

@@ -101,6 +101,7 @@ def _about(name: str, maps: Finished, areas: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": name,
         "about": about,
+        "task": saved.get("task"),
         "area": areas[name],
         "applicable": areas.get(f"{name}_applicable"),
         "colours": dict(zip(names, class_colours(names), strict=True)),

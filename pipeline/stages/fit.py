@@ -15,7 +15,7 @@ from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.labels.periods import remember_periods
 from prestomap.pipeline.labels.pixels import PIXEL, by_tile
-from prestomap.pipeline.progress import counted, tally
+from prestomap.pipeline.progress import tally
 from prestomap.pipeline.stages.cube import Built, CubeRecords
 from prestomap.pipeline.stages.directions import RADAR_DIRECTIONS
 from prestomap.pipeline.stages.fitting import Fitting
@@ -196,7 +196,7 @@ def _report(name: str, fitted: Fitted, plan: Plan) -> None:
         about["head"],
         {"both": "embedding and series"}.get(about["features"], "the embedding"),
         about["pixels"],
-        counted(about["fields"], "field" if about["polygons"] else "place"),
+        f"{about['fields']:,} {about['fields_are']}",
         "" if fitted.refitted else ", already done",
     )
     for sentence in wording.gap_sentences(about["gaps"]):

@@ -79,7 +79,7 @@ class Fitting:
             "label_starts": sorted(set(labels.pixels["start"])),
             "pixels": len(labels.pixels),
             "fields": labels.pixels["group"].nunique(),
-            "polygons": bool(labels.pixels["polygon"].any()),
+            "fields_are": _name_of_fields(labels),
             "hectares_near_labels": _hectares_near(labels),
             "by_class": _counts(labels),
             "labels": labels.notes,
@@ -155,6 +155,13 @@ class Fitting:
                 for part in plan.parts[1:]
             ],
         }
+
+
+def _name_of_fields(labels: Labels) -> str:
+    polygon = labels.pixels["polygon"]
+    if polygon.all():
+        return "fields"
+    return "fields or places" if polygon.any() else "places"
 
 
 def _hectares_near(labels: Labels) -> float:

@@ -181,3 +181,24 @@ def test_a_thousand_samples_cover_the_truth_with_dense_labels_a_rare_class_and_a
     print(coverage, {name: (name == TRUTH).mean() for name in NAMES})
     assert min((name == TRUTH).mean() for name in held if name in NAMES) < 0.03
     assert all(0.92 <= share <= 0.98 for share in coverage.values())
+
+
+def test_a_class_that_the_job_comes_to_ignore_gives_its_land_to_no_other(estate, job):
+    sample = labelled_sample(job)
+    before = pipeline.assess(job, reference=sample)
+    pipeline.map(job_of(estate, job.parent, classes={"grass": None, "wheat": None}))
+    after = pipeline.assess(job, reference=sample)
+    assert after["area_ha"] == before["area_ha"]
+    assert is_near(after["overall_accuracy"], (mapped(estate, job) == TRUTH).mean())
+
+
+def test_stopping_early_is_harmless_and_skipping_a_class_is_not_hidden(job, tmp_path):
+    table = pd.read_csv(labelled_sample(job))
+    maize = (TRUTH == "maize").sum() * PIXEL_HECTARES
+    table[:300].to_csv(tmp_path / "early.csv", index=False)
+    early = pipeline.assess(job, reference=tmp_path / "early.csv")
+    assert ("statement" in early, is_near(early["area_ha"]["maize"], maize)) == (False, True)
+    assert early["area_ha"]["maize"]["ci95"] < maize / 2
+    table[table.cover != "maize"].to_csv(tmp_path / "choosy.csv", index=False)
+    choosy = pipeline.assess(job, reference=tmp_path / "choosy.csv")
+    assert ("were skipped" in choosy["statement"], is_near(choosy["area_ha"]["maize"], maize)) == (True, True)

@@ -152,3 +152,22 @@ def test_a_dataset_merged_from_two_grids_is_refused(other_axes):
         series_from_xarray(xr.merge([fine, coarse], join="outer"))
     regridded = coarse.sel(dict(zip(other_axes, (fine.lat, fine.lon), strict=True)), method="nearest")
     assert len(series_from_xarray(fine.assign(temperature_2m=regridded.temperature_2m.variable))) == 4
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"labels": ["a", "b", np.nan, "a"]}, "blank at sample 2"),
+        ({"labels": pd.Series(["a", None, "b", "a"])}, "blank at sample 1"),
+        ({"groups": pd.Series(["x", "y", "y", None])}, "blank at sample 3"),
+        ({"groups": [1, 2]}, "as many groups, not 2"),
+        ({"priors": [0.4, 0.6]}, "a number for each class"),
+        ({"priors": {"a": "40%"}}, "a number for each class"),
+        ({"areas": [1, 1, 0, 1]}, "each above 0"),
+        ({"like": np.zeros((4, 3))}, "must be Series"),
+        ({"like": radar(4, months=(1, 2, 3))[0]}, "other months"),
+    ],
+)
+def test_what_fit_cannot_use_is_named(small, changes, message):
+    with pytest.raises(ModelError, match=message):
+        small.fit(radar(4)[0], **{"labels": list("abab")} | changes)
