@@ -47,8 +47,9 @@ def _scores(table: pd.DataFrame, names: tuple[str, ...], weights: Any) -> dict[s
     if not names:
         mapped, truth = (table[[column]].to_numpy(np.float32) for column in ("mapped", "value"))
         return scores("regression", mapped, truth, weights=weights)
-    mapped, truth = (np.float32(table[[column]].to_numpy(str) == np.array(names)) for column in ("mapped", "value"))
-    found = scores("classification", np.asarray(mapped), np.asarray(truth), names, weights)
+    mapped = (table[["mapped"]].to_numpy(str) == np.array(names)).astype(np.float32)
+    truth = (table[["value"]].to_numpy(str) == np.array(names)).astype(np.float32)
+    found = scores("classification", mapped, truth, names, weights)
     tested = {name: figures for name, figures in found["classes"].items() if figures["support"]}
     macro_f1 = float(np.mean([figures["f1"] for figures in tested.values()]))
     return {"accuracy": found["accuracy"], "macro_f1": macro_f1, "classes": tested}

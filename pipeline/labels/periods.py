@@ -38,14 +38,10 @@ def remember_periods(labels: dict[str, Labels], job: Job, output: Output) -> Non
     uses = dict(known)
     for name, each in labels.items():
         spec = job.maps[name]
-        stated = spec.label_period or job.label_period
-        earlier = known.get(each.identity)
-        if earlier and "file" in earlier and not stated:
-            continue
-        period = stated or (_period_of(earlier) if earlier else job.period)
+        period = spec.label_period or job.label_period or _earlier_period(name, each, job, output) or job.period
         use: dict[str, Any] = {"start": str(period.start), "months": period.months, "file": spec.labels}
         use["places"] = _places(each)[:_PLACES_KEPT].tolist()
-        if use != earlier:
+        if use != known.get(each.identity):
             uses.pop(each.identity, None)  # The latest comes last.
             uses[each.identity] = use
     if uses != known:

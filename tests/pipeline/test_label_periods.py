@@ -11,10 +11,10 @@ from prestomap.pipeline.stages.plan import check
 
 @pytest.fixture
 def teach(farm, tmp_path):
-    def teach(table, file, year, name="cover", **keys):
+    def teach(table, file, year, name="cover", month=5, **keys):
         table.to_csv(tmp_path / file, index=False)
         maps = {name: farm.map(labels=file, **keys)}
-        job = pipeline.load_job(farm.job(tmp_path, maps=maps, period={"start": f"{year}-05", "months": 3}))
+        job = pipeline.load_job(farm.job(tmp_path, maps=maps, period={"start": f"{year}-{month:02d}", "months": 3}))
         checked = check(job, with_model=True)
         checked.output.adopt()
         remember_periods(checked.labels, job, checked.output)
@@ -57,3 +57,10 @@ def test_a_stated_period_is_remembered_when_the_statement_is_removed(teach, tabl
     assert teach(table, "a.csv", 2024, label_period={"start": "2023-01"}) == {"2023-05"}
     with pytest.raises(pipeline.JobError, match="2023-01"):
         teach(table[1:], "a.csv", 2024)
+
+
+def test_edits_do_not_let_labels_drift_into_the_next_year_month_by_month(teach, table):
+    teach(table, "a.csv", 2023)
+    assert teach(table[1:], "a.csv", 2023, month=10) == {"2023-10"}
+    with pytest.raises(pipeline.JobError, match="2023-05"):
+        teach(table[2:], "a.csv", 2024, month=2)
