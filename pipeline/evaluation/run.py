@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -155,8 +155,10 @@ class _Trial:
                 seed=self.seed,
                 assess=False,
             )
-            # A benchmark scores every sample, whatever its gaps.
             head = predictor.head
+            if method != "default":  # The paper's methods all have balanced classes, and no bounds.
+                head = replace(head, calibration=None, class_thresholds=None, limits=None)
+            # A benchmark scores every sample, whatever its gaps.
             outputs = Batch(samples[tested]).outputs(head, self.presto.embed)
             if not head.classes:
                 return np.nan_to_num(outputs, nan=self.targets[taught].mean())
