@@ -14,7 +14,8 @@ _SCENE_PIXELS = {"s2": 1.0e8, "s1": 4.0e8}
 _BLOCK = 512
 # Core-seconds for a million pixels: for each pass read, and for mapping twelve months.
 _INGEST_SECONDS = {"s2": 0.16, "s1": 0.16, "landcover": 0.02, "dem": 0.5}
-_MAP_SECONDS = {"exact": 250.0, "fast": 12.0}
+# Fast mode's is the student's 11, and the exact model's for the 2.3% of pixels that are passed on.
+_MAP_SECONDS = {"exact": 250.0, "fast": 17.0}
 _MAP_BYTES, _EMBEDDING_BYTES, _SAMPLE_BYTES = 10.0, 125.0, 24
 
 
