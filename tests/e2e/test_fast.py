@@ -51,7 +51,9 @@ def test_a_layer_says_which_model_made_each_pixel(both):
     passed_on = fast.biomass_model.values == 0
     assert 0 < passed_on.mean() < 0.5
     np.testing.assert_allclose(fast.biomass.values[passed_on], exact.biomass.values[passed_on], atol=0.05)
-    assert (fast.biomass.values != exact.biomass.values)[~passed_on].mean() > 0.99
+    # At the ends of the labels' range, both models are bounded to the same value.
+    unbounded = ((exact.biomass.min() < exact.biomass) & (exact.biomass < exact.biomass.max())).values
+    assert (fast.biomass.values != exact.biomass.values)[~passed_on & unbounded].mean() > 0.99
 
 
 def test_fast_embeddings_are_marked_with_their_error(both):

@@ -85,6 +85,7 @@ def test_a_relative_period_is_the_last_complete_months_and_needs_dated_labels(fa
         pipeline.run(job)
 
 
+@pytest.mark.slow
 def test_labels_of_last_year_are_learnt_on_last_years_series(tmp_path):
     """Nothing of the labels' own months is mapped, and they cannot be learnt without those scenes."""
     own = Farm.write(tmp_path, Landscape((40, 40), left=499_840, top=5_404_160), months=15)
