@@ -99,6 +99,7 @@ def test_each_run_leaves_a_record(clean):
     assert composite["scenes"] == ["S1_20230615"]
 
 
+@pytest.mark.slow
 def test_a_job_on_object_storage_gives_the_local_map(farm, clean, s3, tmp_path):
     job = farm.job(tmp_path, output="s3://maps/quick")
     with started("run", job, log=tmp_path / "log") as driver:
