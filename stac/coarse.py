@@ -1,15 +1,12 @@
 """Grids of 20, 30 or 60 m. A coarse pixel sums up the 10 m pixels within it, so that resolutions agree."""
 
-import math
-from collections.abc import Callable
-from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 import rasterio
 from numpy.typing import DTypeLike, NDArray
 
+from prestomap.stac.opening import with_dataset
 from prestomap.stac.raster import (
     FINEST_RESOLUTION,
     Lookup,
@@ -20,43 +17,12 @@ from prestomap.stac.raster import (
     pixel_metres,
     read_nearest,
     read_window,
-    with_dataset,
 )
 from prestomap.stac.scene import Asset
-from prestomap.stac.sensor import CompositeRequest
 from prestomap.stac.settings import Network
 
 # The coarsest overview that is used although its pixels lie across the edges of the grid's, and so blur it.
 STRADDLING_METRES = 20.0
-_PART_PIXELS = 2048
-
-
-def in_parts(
-    request: CompositeRequest,
-    composite: Callable[[CompositeRequest], dict[str, Pixels]],
-    part_pixels: int = _PART_PIXELS,
-) -> dict[str, Pixels]:
-    """A coarse composite, made in squares of `part_pixels` 10 m pixels, to need no more memory than a fine one."""
-    grid = request.grid
-    side = part_pixels // grid.factor
-    if not grid.is_coarse or max(grid.shape) <= side:
-        return composite(request)
-
-    halo = math.ceil(request.source.sensor.halo_metres / grid.resolution) + 1
-    height, width = grid.shape
-    images: dict[str, Pixels] = {}
-    for top, left in product(range(0, height, side), range(0, width, side)):
-        rows = slice(top, top + side)
-        columns = slice(left, left + side)
-        part = PixelGrid(grid.epsg, grid.x[columns], grid.y[rows], grid.resolution)
-        surroundings = part.padded(halo).envelope()
-        scenes = [scene for scene in request.scenes if scene.reach.intersects(surroundings)]
-        directions = {direction: mask[rows, columns] for direction, mask in request.directions.items()}
-        for name, values in composite(replace(request, scenes=scenes, grid=part, directions=directions)).items():
-            if name not in images:
-                images[name] = np.empty(grid.shape, np.float32)
-            images[name][rows, columns] = values
-    return images
 
 
 # From 10 m images to coarse ones. `factor` is the number of 10 m pixels along a coarse pixel's side.

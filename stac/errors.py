@@ -30,6 +30,19 @@ class ReadError(SourceError):
         """Whether the file does not exist, so that trying again will not help."""
         return self.status in GONE
 
+    @property
+    def is_for_good(self) -> bool:
+        """Whether the file is gone or unusable, so that a composite can only do without its scene."""
+        return self.is_gone
+
+
+class BadFileError(ReadError):
+    """A file can be fetched, and is not what its item says."""
+
+    @property
+    def is_for_good(self) -> bool:
+        return True
+
 
 class UnusableItemError(SourceError):
     """One item cannot be harmonised. It is left out, and listed with this reason."""

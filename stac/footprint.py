@@ -12,6 +12,7 @@ Box = tuple[float, float, float, float]
 
 WORLD = shapely.box(-180, -90, 180, 90)
 _SEARCH_DEGREES = 4
+_SCENE_DEGREES = 3
 
 
 def wrap(geometry: shapely.Geometry) -> shapely.Geometry:
@@ -40,7 +41,9 @@ def from_box(west: float, south: float, east: float, north: float) -> shapely.Ge
 def from_geojson(geometry: Mapping[str, Any]) -> shapely.Geometry:
     """A footprint from an item's geometry, which may have empty parts, or run across the antimeridian unsplit."""
     parts = geometry["coordinates"] if geometry["type"] == "MultiPolygon" else [geometry["coordinates"]]
-    return shapely.union_all([from_ring(np.array(rings[0], float)[:, :2]) for rings in parts if rings and rings[0]])
+    return shapely.union_all(
+        [from_ring(np.asarray_chkfinite(rings[0], float)[:, :2]) for rings in parts if rings and rings[0]]
+    )
 
 
 def from_ring(ring: np.ndarray[Any, Any]) -> shapely.Geometry:
@@ -70,3 +73,13 @@ def search_boxes(region: shapely.Geometry) -> Iterator[Box]:
             square = polygonal(column.intersection(shapely.box(-180, y, 180, y + _SEARCH_DEGREES)))
             if square.area:
                 yield square.bounds
+
+
+def boxes_across_the_antimeridian(region: shapely.Geometry) -> Iterator[Box]:
+    """Some footprints run on beyond 180 degrees. A server finds those only from the side on which they begin."""
+    for side in (-180, 180):
+        near = region.intersection(shapely.box(side - _SCENE_DEGREES, -90, side + _SCENE_DEGREES, 90))
+        if near.area:
+            _, south, _, north = near.bounds
+            west, east = sorted((-side, -side * 0.9999))
+            yield west, max(south - 1, -90), east, min(north + 1, 90)

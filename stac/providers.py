@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from urllib.parse import urlparse
 
 from prestomap.stac import bands
 from prestomap.stac.months import Month
@@ -86,10 +87,13 @@ PROVIDERS = {
 # The collection's own extent is open-ended, but it has nothing later.
 ERA5_PDS_LAST_MONTH = Month(2020, 12)
 
-# The Copernicus Data Space's bucket, and the connections that a free account may have open to it.
+BLOB_HOST = ".blob.core.windows.net"
 CDSE_BUCKET = "eodata"
 CDSE_ENDPOINT = "https://eodata.dataspace.copernicus.eu"
-CDSE_CONNECTIONS = 4
+
+# The requests that a machine may have open to a service. A free account of the Copernicus Data Space has four
+# connections, and its catalogue's firewall refuses even a few searches at once.
+MOST_CONNECTIONS = {CDSE_ENDPOINT: 4, PROVIDERS["copernicus-data-space"].url: 1}
 
 # Buckets that need no account, and that items name by s3:// all the same.
 OPEN_BUCKETS = {"copernicus-dem-30m": "eu-central-1", "sentinel-cogs": "us-west-2", "sentinel-s2-l2a": "eu-central-1"}
@@ -101,6 +105,11 @@ LEGENDS = {
     "io-lulc": {1: 0, 2: 1, 4: 3, 5: 4, 7: 6, 8: 7, 9: 8},
     "dynamic-world": {code: code for code in range(9)},
 }
+
+
+def is_blob(href: str) -> bool:
+    """Whether it is in Azure's storage, as all of the Planetary Computer's files are."""
+    return (urlparse(href).hostname or "").endswith(BLOB_HOST)
 
 
 def provider_at(location: str) -> Provider | None:
@@ -115,9 +124,10 @@ def asset_keys(variable: str) -> list[str]:
 def processing_baseline(properties: Mapping[str, Any]) -> float | None:
     stated = properties.get("s2:processing_baseline") or properties.get("processing:version")
     try:
-        return float(str(stated).lstrip("N"))
+        baseline = float(str(stated).lstrip("N"))
     except ValueError:
         return None
+    return baseline if 0 < baseline < 100 else None
 
 
 def reflectance_offset(properties: Mapping[str, Any], declared: float | None) -> float | None:

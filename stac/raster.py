@@ -6,27 +6,19 @@ given, which would make values depend on the tile.
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyproj
 import rasterio
-import requests
 import shapely
 from numpy.typing import NDArray
 from rasterio.enums import MaskFlags
-from rasterio.errors import RasterioError
-from rasterio.session import DummySession
 
 from prestomap.stac import footprint
-from prestomap.stac.access import Location, is_local, locate
-from prestomap.stac.errors import GONE, ReadError
-from prestomap.stac.network import FIRST_BYTE, backoff, mirrored, retry_after
-from prestomap.stac.privacy import redact
+from prestomap.stac.opening import with_dataset
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
 
@@ -35,7 +27,6 @@ Mask = NDArray[np.bool_]
 Coordinates = tuple[NDArray[np.float64], NDArray[np.float64]]
 # (first, end) of the rows, and of the columns.
 Window = tuple[tuple[int, int], tuple[int, int]]
-T = TypeVar("T")
 
 # In metres. Every other resolution is a multiple of it.
 FINEST_RESOLUTION = 10
@@ -44,11 +35,36 @@ _NUDGE = 1e-6
 # The row or column of a centre that has no place in the file's CRS.
 _OUTSIDE = -9
 _METRES_PER_DEGREE = 111_320
+# Two files cover the same ground if their edges differ by less than this share of their size.
+_SAME_GROUND = 0.1
+_SAMPLE_SIDE = 128
 
 
 @lru_cache(maxsize=256)
 def transformer(source: int | str, target: int | str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
+
+
+class Ground(NamedTuple):
+    """What a file covers: its CRS as WKT, and its bounds and the longer side of its pixels in that."""
+
+    crs: str
+    bounds: footprint.Box
+    pixel: float
+
+    @classmethod
+    def of(cls, dataset: rasterio.DatasetReader) -> "Ground":
+        return cls(dataset.crs.to_wkt(), tuple(dataset.bounds), max(dataset.res))
+
+    def is_about(self, other: "Ground") -> bool:
+        bounds = other.bounds
+        slack = max(self.pixel, other.pixel)
+        if other.crs != self.crs:
+            bounds = transformer(other.crs, self.crs).transform_bounds(*other.bounds)
+            slack = self.pixel
+        west, south, east, north = self.bounds
+        slack = 2 * slack + _SAME_GROUND * max(abs(east - west), abs(north - south))
+        return bool(np.allclose(bounds, self.bounds, rtol=0, atol=slack))
 
 
 class Lookup(NamedTuple):
@@ -61,6 +77,7 @@ class Lookup(NamedTuple):
     rows: NDArray[np.int32]
     columns: NDArray[np.int32]
     pixel_metres: float
+    ground: Ground | None = None
 
     @classmethod
     def identity(cls, grid: "PixelGrid") -> "Lookup":
@@ -155,7 +172,7 @@ class PixelGrid:
                 rows, columns = _positions(dataset, self)
                 window = _window_round(dataset, rows, columns, margin=0)
                 indices = _indices(window, np.floor(rows + _NUDGE), np.floor(columns + _NUDGE))
-                self._lookups[key] = Lookup(window, *indices, pixel_metres(dataset))
+                self._lookups[key] = Lookup(window, *indices, pixel_metres(dataset), Ground.of(dataset))
             return self._lookups[key]
 
     def envelope(self) -> shapely.Geometry:
@@ -174,64 +191,6 @@ class PixelGrid:
         return transformer(self.epsg, 4326).transform_bounds(self.x.min(), self.y.min(), self.x.max(), self.y.max())
 
 
-class _Credentials(DummySession):  # type: ignore[misc]
-    """Hands GDAL its options. rasterio's own sessions start boto3, which asks a metadata address for keys."""
-
-    def __init__(self, options: dict[str, str]) -> None:
-        super().__init__()
-        self.options = options
-
-    def get_credential_options(self) -> dict[str, str]:
-        return self.options
-
-
-def with_dataset(asset: Asset, network: Network, use: Callable[[rasterio.DatasetReader], T]) -> T:
-    """Open an asset and use it, again and again if need be. Failure is always an error, never missing data."""
-    attempts = min(2, network.attempts) if is_local(asset.href) else network.attempts
-    refused = None
-    status = None
-    for attempt in range(1, attempts + 1):
-        location = locate(asset, network, refused)
-        try:
-            with rasterio.Env(session=_Credentials(location.options)), rasterio.open(location.path) as dataset:
-                if dataset.crs is None or dataset.transform.is_identity:
-                    raise RasterioError("it has no CRS or transform")
-                if asset.band > dataset.count:
-                    raise RasterioError(f"it has no band {asset.band}")
-                return use(dataset)
-        except RasterioError as error:
-            cause = redact(error.__cause__ or error)
-        if status in GONE:
-            break
-        if attempt == attempts:
-            status = _ask_why(location, network).status
-            break
-        time.sleep(backoff(network, attempt))
-        status, wait = _ask_why(location, network)
-        time.sleep(wait)
-        refused = location.url if status in (401, 403) or "403" in cause else None
-    raise ReadError(f"{asset.href} cannot be read: {cause}", status)
-
-
-class _Answer(NamedTuple):
-    status: int | None
-    retry_after: float = 0
-
-
-def _ask_why(location: Location, network: Network) -> _Answer:
-    """The status that the server gives now, and how long it asks us to wait. GDAL passes on neither."""
-    if location.url is None:
-        return _Answer(None if Path(location.path).exists() else 404)
-    url = mirrored(location.url, network)
-    try:
-        with requests.get(
-            url, headers=FIRST_BYTE, auth=location.keys, timeout=network.timeout, stream=True
-        ) as response:
-            return _Answer(response.status_code, retry_after(response))
-    except OSError:
-        return _Answer(None)
-
-
 class RawWindow(NamedTuple):
     """A window as it is stored, which of its pixels hold data, and what makes them physical values."""
 
@@ -246,6 +205,25 @@ class RawWindow(NamedTuple):
             values = values * np.float64(self.scale) + self.offset
         return np.where(self.valid, values.astype(np.float32, copy=False), np.float32(np.nan))
 
+    def at(self, lookup: Lookup) -> "RawWindow":
+        """At a grid's pixels. The window must not be empty."""
+        height, width = self.stored.shape
+        rows = np.clip(lookup.rows, 1, height)
+        columns = np.clip(lookup.columns, 1, width)
+        valid = pick(self.valid, rows - 1, columns - 1) & (rows == lookup.rows) & (columns == lookup.columns)
+        return self._replace(stored=pick(self.stored, rows - 1, columns - 1), valid=valid)
+
+    def within(self, lowest: float, highest: float) -> "RawWindow":
+        """Without the pixels whose physical values are beyond these."""
+        first, last = sorted((limit - self.offset) / self.scale for limit in (lowest, highest))
+        if self.stored.dtype.kind in "iu":  # A float would make numpy convert the whole window.
+            first = math.ceil(first)
+            last = math.floor(last)
+        valid = self.stored >= first
+        valid &= self.stored <= last
+        valid &= self.valid
+        return self._replace(valid=valid)
+
 
 def read_native(asset: Asset, grid: PixelGrid, network: Network) -> tuple[RawWindow, Lookup]:
     """The file's pixels under the grid, at the file's resolution."""
@@ -253,6 +231,15 @@ def read_native(asset: Asset, grid: PixelGrid, network: Network) -> tuple[RawWin
     def read(dataset: rasterio.DatasetReader) -> tuple[RawWindow, Lookup]:
         lookup = grid.lookup(dataset)
         return read_window(dataset, asset, lookup.window), lookup
+
+    return with_dataset(asset, network, read)
+
+
+def read_sample(asset: Asset, network: Network) -> RawWindow:
+    """A small square picture of a whole file, from its overviews if it has any."""
+
+    def read(dataset: rasterio.DatasetReader) -> RawWindow:
+        return read_window(dataset, asset, ((0, dataset.height), (0, dataset.width)), (_SAMPLE_SIDE, _SAMPLE_SIDE))
 
     return with_dataset(asset, network, read)
 
@@ -277,11 +264,15 @@ class BilinearSums(NamedTuple):
     has_centre: Mask
 
 
-def read_bilinear(asset: Asset, grid: PixelGrid, network: Network) -> BilinearSums:
+def read_bilinear(
+    asset: Asset, grid: PixelGrid, network: Network, clean: Callable[[RawWindow], RawWindow]
+) -> BilinearSums:
+    """`clean` takes out the pixels that are not to be interpolated."""
+
     def read(dataset: rasterio.DatasetReader) -> BilinearSums:
         rows, columns = _positions(dataset, grid)
         window = _window_round(dataset, rows, columns, margin=1)
-        with_rim = np.pad(read_window(dataset, asset, window).physical(), 1, constant_values=np.nan)
+        with_rim = np.pad(clean(read_window(dataset, asset, window)).physical(), 1, constant_values=np.nan)
         total = np.zeros(grid.shape)
         total_weight = np.zeros(grid.shape)
         top = np.floor(rows - 0.5)
@@ -297,12 +288,17 @@ def read_bilinear(asset: Asset, grid: PixelGrid, network: Network) -> BilinearSu
     return with_dataset(asset, network, read)
 
 
-def read_window(dataset: rasterio.DatasetReader, asset: Asset, window: Window) -> RawWindow:
+def read_window(
+    dataset: rasterio.DatasetReader, asset: Asset, window: Window, out_shape: tuple[int, int] | None = None
+) -> RawWindow:
     """A window that lies within the file, and may be empty."""
     index = asset.band - 1
     shape = [end - first for first, end in window]
     is_empty = 0 in shape
-    stored = np.zeros(shape, dataset.dtypes[index]) if is_empty else dataset.read(asset.band, window=window)
+    if is_empty:
+        stored = np.zeros(shape, dataset.dtypes[index])
+    else:
+        stored = dataset.read(asset.band, window=window, out_shape=out_shape)
 
     valid = np.isfinite(stored)
     for nodata in {asset.nodata, dataset.nodatavals[index]}:
@@ -312,7 +308,7 @@ def read_window(dataset: rasterio.DatasetReader, asset: Asset, window: Window) -
         is_whole = stored.dtype.kind in "iu" and float(nodata).is_integer()
         valid &= stored != (int(nodata) if is_whole else nodata)
     if not is_empty and MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
-        valid &= dataset.read_masks(asset.band, window=window) > 0
+        valid &= dataset.read_masks(asset.band, window=window, out_shape=out_shape) > 0
 
     scale = dataset.scales[index] if asset.scale is None else asset.scale
     offset = dataset.offsets[index] if asset.offset is None else asset.offset

@@ -8,7 +8,7 @@ import xarray as xr
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 
-from prestomap.stac.access import http_url, is_local
+from prestomap.stac.access import is_local, request
 from prestomap.stac.errors import ReadError
 from prestomap.stac.network import PatientSession
 from prestomap.stac.scene import Asset
@@ -34,7 +34,6 @@ class _HttpStore(Store):
     def __init__(self, asset: Asset, network: Network) -> None:
         super().__init__(read_only=True)
         self.asset = asset
-        self.network = network
         self.session = PatientSession(network)
 
     def __eq__(self, other: object) -> bool:
@@ -42,13 +41,7 @@ class _HttpStore(Store):
 
     def _fetch(self, key: str, byte_range: ByteRequest | None) -> bytes | None:
         headers = {} if byte_range is None else {"Range": f"bytes={_range(byte_range)}"}
-        url = None
-        for _ in range(self.network.attempts):
-            url = http_url(self.asset, self.network, refused=url)
-            root, mark, query = url.partition("?")
-            response = self.session.get(f"{root.rstrip('/')}/{key}{mark}{query}", headers=headers)
-            if response.status_code not in (401, 403) or not query:
-                break
+        response = request("GET", self.asset.below(key), self.session, headers)
         if response.status_code == 404:
             return None
         if response.status_code != (206 if headers else 200):
@@ -83,7 +76,7 @@ class _HttpStore(Store):
         raise NotImplementedError
 
 
-def _range(request: ByteRequest) -> str:
-    if isinstance(request, RangeByteRequest):
-        return f"{request.start}-{request.end - 1}"
-    return f"{request.offset}-" if isinstance(request, OffsetByteRequest) else f"-{request.suffix}"
+def _range(wanted: ByteRequest) -> str:
+    if isinstance(wanted, RangeByteRequest):
+        return f"{wanted.start}-{wanted.end - 1}"
+    return f"{wanted.offset}-" if isinstance(wanted, OffsetByteRequest) else f"-{wanted.suffix}"

@@ -1,11 +1,11 @@
-"""Buckets that need keys. They come from the environment only, never from a cloud's metadata address."""
+"""Keys for buckets, from wherever AWS's own tools find them: variables, profiles, single sign-on and roles."""
 
-import hashlib
-import hmac
 import os
+import threading
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from urllib.parse import quote, unquote, urlsplit
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
 
 from requests import PreparedRequest
 from requests.auth import AuthBase
@@ -15,12 +15,15 @@ from prestomap.stac.network import mirrored
 from prestomap.stac.providers import CDSE_BUCKET, CDSE_ENDPOINT, OPEN_BUCKETS
 from prestomap.stac.settings import Network
 
-_EMPTY_BODY_HASH = hashlib.sha256(b"").hexdigest()
+# On a cloud's node, set it to false to use the node's role.
+NO_METADATA_ADDRESS = "AWS_EC2_METADATA_DISABLED"
+_PROVIDERS_AT_METADATA_ADDRESSES = ("iam-role", "container-role")
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class S3Keys(AuthBase):
-    """Keys for GDAL, and the `auth` of a request that has neither body nor query. No `endpoint` means AWS."""
+    """Keys for GDAL, and the `auth` of a request without a body. No `endpoint` means AWS."""
 
     access_key: str = field(repr=False)
     secret_key: str = field(repr=False)
@@ -37,6 +40,7 @@ class S3Keys(AuthBase):
             "AWS_ACCESS_KEY_ID": self.access_key,
             "AWS_SECRET_ACCESS_KEY": self.secret_key,
             "AWS_SESSION_TOKEN": self.session_token,
+            "AWS_REGION": self.region,
             "AWS_NO_SIGN_REQUEST": "NO",
         }
         if self.endpoint:
@@ -45,49 +49,71 @@ class S3Keys(AuthBase):
         return options
 
     def __call__(self, request: PreparedRequest) -> PreparedRequest:
-        """Sign with AWS's Signature Version 4. GDAL signs its reads itself, but does not show what a server answers."""
-        url = urlsplit(str(request.url))
-        moment = datetime.now(UTC).strftime("%Y%m%dT%H%M%SZ")
-        headers = {"host": url.netloc, "x-amz-content-sha256": _EMPTY_BODY_HASH, "x-amz-date": moment}
-        if self.session_token:
-            headers["x-amz-security-token"] = self.session_token
-        header_names = ";".join(headers)
-        header_lines = "".join(f"{name}:{value}\n" for name, value in headers.items())
-        path = quote(unquote(url.path))
-        canonical = "\n".join([str(request.method), path, "", header_lines, header_names, _EMPTY_BODY_HASH])
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
 
-        scope = f"{moment[:8]}/{self.region}/s3/aws4_request"
-        to_sign = "\n".join(["AWS4-HMAC-SHA256", moment, scope, hashlib.sha256(canonical.encode()).hexdigest()])
-        signing_key = f"AWS4{self.secret_key}".encode()
-        for part in scope.split("/"):
-            signing_key = hmac.digest(signing_key, part.encode(), "sha256")
-        signature = hmac.digest(signing_key, to_sign.encode(), "sha256").hex()
-
-        request.headers.update(headers)
-        fields = f"Credential={self.access_key}/{scope}, SignedHeaders={header_names}, Signature={signature}"
-        request.headers["Authorization"] = f"AWS4-HMAC-SHA256 {fields}"
+        signed = AWSRequest(request.method, request.url)
+        credentials = Credentials(self.access_key, self.secret_key, self.session_token or None)
+        S3SigV4Auth(credentials, "s3", self.region).add_auth(signed)
+        request.headers.update(signed.headers.items())
         return request
 
 
 def keys_for(bucket: str) -> S3Keys | None:
     """The keys to read a bucket with, or None if it is to be read anonymously."""
-    access_key = os.environ.get("AWS_ACCESS_KEY_ID")
-    secret_key = os.environ.get("AWS_SECRET_ACCESS_KEY")
     if bucket == CDSE_BUCKET:
-        access_key = os.environ.get("CDSE_S3_ACCESS_KEY", access_key)
-        secret_key = os.environ.get("CDSE_S3_SECRET_KEY", secret_key)
-        if not (access_key and secret_key):
-            raise SourceError(
-                "The Copernicus Data Space needs your S3 keys. Make them in your account, and set CDSE_S3_ACCESS_KEY "
-                "and CDSE_S3_SECRET_KEY; or use `provider: planetary-computer`, which needs none."
-            )
-        return S3Keys(access_key, secret_key, endpoint=CDSE_ENDPOINT)
-    if bucket in OPEN_BUCKETS or not (access_key and secret_key):
+        return _copernicus_keys()
+    if bucket in OPEN_BUCKETS or os.environ.get("AWS_NO_SIGN_REQUEST", "").upper() in ("YES", "TRUE"):
         return None
-    return S3Keys(
-        access_key,
-        secret_key,
-        session_token=os.environ.get("AWS_SESSION_TOKEN", ""),
-        endpoint=os.environ.get("AWS_ENDPOINT_URL"),
-        region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or S3Keys.region,
-    )
+    return _users_keys()
+
+
+def endpoint_of_environment() -> str | None:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+
+
+def _copernicus_keys() -> S3Keys:
+    access_key = os.environ.get("CDSE_S3_ACCESS_KEY") or os.environ.get("AWS_ACCESS_KEY_ID")
+    secret_key = os.environ.get("CDSE_S3_SECRET_KEY") or os.environ.get("AWS_SECRET_ACCESS_KEY")
+    if not (access_key and secret_key):
+        raise SourceError(
+            "The Copernicus Data Space needs your S3 keys. Make them in your account, and set CDSE_S3_ACCESS_KEY "
+            "and CDSE_S3_SECRET_KEY; or use `provider: planetary-computer`, which needs none."
+        )
+    return S3Keys(access_key, secret_key, endpoint=CDSE_ENDPOINT)
+
+
+def _users_keys() -> S3Keys | None:
+    """Those of a role are renewed as they run out."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    os.environ.setdefault(NO_METADATA_ADDRESS, "true")
+    variables = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+    try:
+        with _lock:
+            session = _session(variables)
+            credentials = session.get_credentials()
+            if credentials is None:
+                return None
+            keys = credentials.get_frozen_credentials()
+            endpoint = endpoint_of_environment() or session.get_scoped_config().get("endpoint_url")
+            region = session.get_config_variable("region")
+    except (BotoCoreError, ClientError) as error:
+        advice = "Mend them, or for a public bucket set AWS_NO_SIGN_REQUEST=YES."
+        raise SourceError(f"Your AWS credentials cannot be used ({error}). {advice}") from None
+    return S3Keys(keys.access_key, keys.secret_key, keys.token or "", endpoint, region)
+
+
+@lru_cache(maxsize=1)
+def _session(variables: frozenset[tuple[str, str]]) -> Any:
+    """botocore reads the `variables` itself. A change in them calls for a new session."""
+    import botocore.session
+
+    session = botocore.session.Session()
+    region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    session.set_config_variable("region", region or S3Keys.region)
+    if os.environ[NO_METADATA_ADDRESS].lower() != "false":
+        for name in _PROVIDERS_AT_METADATA_ADDRESSES:
+            session.get_component("credential_provider").remove(name)
+    return session

@@ -22,7 +22,7 @@ class Asset(Frozen):
 
     Attributes:
         href: A local path or a URL without query or password.
-        private_href: The URL with them, if it had any that signing cannot make again. It is never saved.
+        private_href: The URL with them, if it had any. It is never saved.
         variable: The array's name, in a Zarr store.
         legend: Source classes to Dynamic World's, for land cover.
     """
@@ -36,6 +36,12 @@ class Asset(Frozen):
     nodata: float | None = None
     units: str | None = None
     legend: dict[int, int] | None = None
+
+    def below(self, name: str) -> "Asset":
+        """A file within it, if it is a folder."""
+        folder, mark, query = (self.private_href or "").partition("?")
+        private = f"{folder.rstrip('/')}/{name}{mark}{query}" if self.private_href else None
+        return Asset(href=f"{self.href.rstrip('/')}/{name}", private_href=private)
 
 
 class Scene(Frozen):

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import shapely
 
 from prestomap.stac import footprint
-from prestomap.stac.catalog import Catalog, Span
+from prestomap.stac.catalog import Catalog
 from prestomap.stac.errors import SourceError, UnusableItemError
 from prestomap.stac.item import Item
+from prestomap.stac.item_search import Span
 from prestomap.stac.months import Month
 from prestomap.stac.privacy import public_site
 from prestomap.stac.providers import DEFAULT, PROVIDERS, Provider, provider_at
@@ -20,7 +21,6 @@ from prestomap.stac.stamps import with_remote_stamps
 EXCLUDED = "the job excludes it"
 TOO_CLOUDY = "it is cloudier than `max_cloud_cover`"
 SUPERSEDED = "a newer processing replaces it"
-MISSING_ITEM = "the catalogue links to it, and it is not found (404)"
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Search:
         """The items that touch the region and the months, whatever else the catalogue returns."""
         sensor = self.source.sensor
         collection = self._collection()
-        catalog = Catalog(self.source.catalog or self.provider.url, self.network, self.provider.page_size)
+        location = self.source.catalog or self.provider.url
+        catalog = Catalog(location, self.network, self.provider.page_size, self._asset_keys(location))
         region = self.region
         if sensor.halo_degrees:
             region = footprint.wrap(region.buffer(sensor.halo_degrees, join_style="mitre"))
@@ -80,9 +81,13 @@ class Search:
         returned = {item.id: item for span in asked_spans for item in catalog.items(collection, region, span)}
 
         items = []
-        unreadable = dict.fromkeys(sorted(catalog.missing_items), MISSING_ITEM)
+        unreadable = {}
         for item in returned.values():
+            if item.id in self.source.exclude and item.fault:
+                unreadable[item.id] = EXCLUDED
+                continue
             try:
+                item.check()
                 first, last = sensor.time_span(item)
                 is_timely = sensor.is_timeless or any(first < end and last >= start for start, end in spans)
                 if is_timely and region.intersects(item.footprint):
@@ -106,6 +111,14 @@ class Search:
             left_out={**listing.unreadable, **left_out},
             axes=axes,
         )
+
+    def _asset_keys(self, location: str) -> list[str]:
+        """Those that are needed, if they are known for certain: from a built-in provider, in its own layout."""
+        provider = provider_at(location)
+        is_known = provider and all(variable in provider.assets for variable in self.source.variables)
+        if not (provider and is_known) or self.source.assets:
+            return []
+        return [key for variable in self.source.variables for key in provider.assets[variable]]
 
     def _collection(self) -> str:
         offered = self.provider.collections.get(self.source.kind, ())

@@ -102,6 +102,7 @@ class Sensor(Protocol):
         halo_metres: How far beyond a grid a scene can still matter.
         halo_degrees: How far beyond a region to search, so that the halo is covered at any latitude.
         window_pixels: The side of the largest grid that should be composited at once.
+        for_holes: What a user can do where the source has no scene.
         refused_collections: The collections that cannot be used, with the reason for each.
     """
 
@@ -119,6 +120,7 @@ class Sensor(Protocol):
     halo_degrees: float = 0
     window_pixels: int = 1024
     cost: Cost = Cost(stored_bytes=0, read_bytes=0, seconds=0)
+    for_holes: str = "Heads learn without it."
     refused_collections: Mapping[str, str] = {}
 
     @property

@@ -31,12 +31,17 @@ class Section(BaseModel):
 
 
 class Network(Section):
-    """How patient to be. `mirrors` maps the start of a URL to the text that replaces it in every request."""
+    """How patient to be.
+
+    Attributes:
+        connections: The requests that one machine may have open to one host. By default, it goes by its cores.
+        mirrors: Maps the start of a URL to the text that replaces it in every request.
+    """
 
     timeout: float = Field(default=30, gt=0, le=3600)
     attempts: int = Field(default=7, ge=1, le=100)
     backoff: float = Field(default=0.5, ge=0, le=60)
-    connections: int = Field(default=64, ge=1, le=256)
+    connections: int | None = Field(default=None, ge=1, le=4096)
     mirrors: dict[str, Location] = {}
 
 

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -16,8 +17,8 @@ import numpy as np
 import requests
 from requests.adapters import HTTPAdapter
 
-from prestomap.stac.access import connections, head, is_local
-from prestomap.stac.errors import ReadError, SourceError
+from prestomap.stac.access import head, is_local, reads_at_once
+from prestomap.stac.errors import ReadError, SourceError, UnusableItemError
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
 from prestomap.stac.network import PatientSession
@@ -129,8 +130,9 @@ def _stated_facts(scene: Scene, item: Item | None) -> dict[str, list[Any]]:
         return {}
     entries: dict[str, Mapping[str, Any]] = {}
     for key, entry in item.assets.items():
-        if "href" in entry and any(field in entry for field in _ASSET_FIELDS):
-            entries[asset_at(item.href(key)).href] = entry
+        if any(field in entry for field in _ASSET_FIELDS):
+            with suppress(UnusableItemError):  # It may be an asset that is not used.
+                entries[asset_at(item.href(key)).href] = entry
     stated = {}
     for name, asset in scene.assets.items():
         entry = entries.get(asset.href, {})
@@ -160,7 +162,7 @@ def _ask_servers(assets: Sequence[Asset], network: Network) -> dict[str, list[An
         except SourceError:
             return None
 
-    threads = min(connections(asset, network) for asset in assets)
+    threads = min(reads_at_once(asset, network) for asset in assets)
     with PatientSession(network) as session, ThreadPoolExecutor(threads) as pool:
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(pool_maxsize=threads))

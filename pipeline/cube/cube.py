@@ -1,5 +1,6 @@
 """The job's pixels, as the driver knows them: which scenes they come from, what is stored, and their fingerprints."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from itertools import groupby
 
 from prestomap.pipeline.cube import growth, retention
 from prestomap.pipeline.cube.composite import Composite, product_of
+from prestomap.pipeline.cube.dropped import DroppedScene, DroppedScenes
 from prestomap.pipeline.cube.ingest import CompositeTask
 from prestomap.pipeline.cube.keeping import KeptMonths
 from prestomap.pipeline.cube.mask import NO_MASK, Mask, make_mask
@@ -17,13 +19,19 @@ from prestomap.pipeline.cube.series import CubeReader, TileSource
 from prestomap.pipeline.cube.weather import Weather
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, ClippedTile, Tile, TileFingerprints
+from prestomap.pipeline.runtime.progress import counted
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.arrays import Shard
 from prestomap.pipeline.storage.grid_file import remember_grid
 from prestomap.pipeline.storage.records import Record, TaskResults
 from prestomap.pipeline.storage.store import Store
 from prestomap.stac.months import Month
+
+log = logging.getLogger(__name__)
+
+_DROPPED_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,7 @@ class Cube:
         self._kept = KeptMonths()
         self._built: set[Tile] | None = None
         self._is_whole = False
+        self._has_told_dropped = False
 
     @cached_property
     def scenes(self) -> SceneIndex:
@@ -126,8 +135,41 @@ class Cube:
             searches.mark_built()
         if self._is_whole and self.store:
             directed = [source.kind for source in self.scenes.sources if source.sensor.has_directions]
-            directions = {f"{name}_directions": dict(self.scenes.directions) for name in directed}
+            by_square = {square: choice.direction for square, choice in self.scenes.directions.items()}
+            directions = {f"{name}_directions": by_square for name in directed}
             self.store.change(complete=not self.failed_tiles, attributes=self.store.manifest.attributes | directions)
+
+    def dropped_scenes(self) -> list[DroppedScene]:
+        """Those that the job's months do without. A scene that has been mended or excluded since is forgotten."""
+        notes = DroppedScenes(self.run.output)
+        blocks = {block.name: block for block in self.run.grid.blocks}
+        sensors = {source.kind for source in self.scenes.sources}
+        standing = []
+        for note in notes.of_months(self.scenes.all_months):
+            if note.sensor in sensors and note.block in blocks:
+                listing = self.scenes.listing(note.sensor, blocks[note.block])
+                stamps = {scene.id: scene.stamp for scene in listing.listed(listing.scenes)}
+                if stamps.get(note.id) == note.stamp:
+                    standing.append(note)
+                else:
+                    notes.forget([note])
+        return standing
+
+    def tell_dropped(self) -> None:
+        """After all that reads scenes."""
+        if self._has_told_dropped or "scenes" not in vars(self):
+            return
+        self._has_told_dropped = True
+        dropped = self.dropped_scenes()
+        for note in dropped[:_DROPPED_NAMED]:
+            log.warning("%s: %s is left out of %s: %s.", note.sensor, note.id, note.month, note.reason)
+        if dropped:
+            log.warning(
+                "In all, %s cannot be used, each named in %s/. If one is mended, give `--redo cube --month MONTH`.",
+                counted(len(dropped), "scene"),
+                names.DROPPED,
+            )
+            self.run.outcome("cube").details["dropped"] = {note.id: note.reason for note in dropped}
 
     def drop_other_months(self) -> None:
         """The last step of a run, so that one that fails deletes nothing."""

@@ -1,19 +1,24 @@
-"""Radar looks different from ascending and descending passes, so each fixed 100 km square keeps to one direction."""
+"""Radar looks different from ascending and descending passes, so each fixed 100 km square keeps to one direction.
+
+Only where that never passes does the other take its place. Either way, each pixel has one direction for all months.
+"""
 
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Grid, Index, Zone
+from prestomap.pipeline.grid import Block, Grid, Index, Tile, Zone
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
+from prestomap.pipeline.storage.output import Output
 from prestomap.stac import footprint
 from prestomap.stac.raster import PixelGrid
 from prestomap.stac.scene import Scene
@@ -25,8 +30,25 @@ _SQUARE_METRES = 100_000
 
 # A square's column and row.
 Square = tuple[int, int]
-# The direction of each square that has chosen one, by its name.
-Directions = Mapping[str, str]
+_OTHER = {"ascending": "descending", "descending": "ascending"}
+# A smaller share of a square is taken for a crack between two footprints.
+_SMALLEST_HOLE = 0.005
+_MARGIN_DEGREES = 0.001
+
+
+class Choice(NamedTuple):
+    """A square's direction, and any area of longitude and latitude in which the other is used."""
+
+    direction: str
+    hole: shapely.Geometry | None = None
+
+    @property
+    def in_use(self) -> tuple[str, ...]:
+        return (self.direction,) if self.hole is None else (self.direction, _OTHER[self.direction])
+
+
+# Of each square that has chosen, by its name.
+Directions = Mapping[str, Choice]
 
 
 def square_name(zone: Zone, square: Square) -> str:
@@ -39,9 +61,26 @@ def squares_in(bounds: footprint.Box) -> Iterator[Square]:
     return product(range(math.floor(left), math.ceil(right)), range(math.floor(bottom), math.ceil(top)))
 
 
-def directions_in(directions: Directions, zone: Zone, bounds: footprint.Box) -> dict[Square, str]:
-    named = {square: directions.get(square_name(zone, square)) for square in squares_in(bounds)}
-    return {square: direction for square, direction in named.items() if direction}
+def directions_in(directions: Directions, zone: Zone, bounds: footprint.Box) -> dict[Square, Choice]:
+    """Without the holes that lie elsewhere."""
+    choices = {}
+    for square in squares_in(bounds):
+        choice = directions.get(square_name(zone, square))
+        if choice:
+            is_near = choice.hole is not None and choice.hole.intersects(zone.degrees(*bounds))
+            choices[square] = choice if is_near else Choice(choice.direction)
+    return choices
+
+
+def described(choices: Mapping[Square, Choice], tile: Tile) -> list[tuple[object, ...]]:
+    """For the fingerprint of a tile."""
+    parts: list[tuple[object, ...]] = []
+    for square, (direction, hole) in sorted(choices.items()):
+        parts.append((square, direction))
+        if hole is not None:
+            in_tile = hole.intersection(tile.zone.degrees(*tile.bounds)).normalize()
+            parts.append((square, shapely.to_wkt(in_tile, rounding_precision=6)))
+    return parts
 
 
 def area_of_squares(block: Block, grid: Grid) -> shapely.Geometry:
@@ -57,22 +96,31 @@ def _area(zone: Zone, square: Square, grid: Grid) -> shapely.Geometry:
 
 
 def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Sequence[Scene]]) -> Directions:
-    """A square keeps the direction that the output has for it, unless that was forced or of another collection."""
+    """A square keeps the direction that the output has for it, unless that was forced or of another collection.
+
+    `scenes_of` gives those of every month that was ever searched.
+    """
     sensor = source.sensor
     fixed = sensor.fixed_direction(source)
     asked = fingerprint((source.collection, fixed or "auto"))
-    saved = run.output.read_json(names.DIRECTIONS) or {}
-    kept: dict[str, str] = saved["squares"] if saved.get("source") == asked else {}
+    kept = _saved(run.output, asked)
     directions = dict(kept)
     for block in run.grid.blocks:
         zone = block.extent.zone
-        scenes = [scene for scene in scenes_of(block) if scene.month in run.job.period.each_month]
+        ever = scenes_of(block)
+        scenes = [scene for scene in ever if scene.month in run.job.period.each_month]
         for square in squares_in(block.extent.bounds):
             name = square_name(zone, square)
-            direction = fixed or directions.get(name) or sensor.better_direction(scenes, _area(zone, square, run.grid))
-            if direction:
-                directions[name] = direction
-        in_use = sorted(set(directions_in(directions, zone, block.extent.bounds).values()))
+            area = _area(zone, square, run.grid)
+            if name not in directions:
+                direction = fixed or sensor.better_direction(scenes, area)
+                if direction is None:
+                    continue
+                directions[name] = Choice(direction)
+            if not fixed:
+                directions[name] = _with_hole(directions[name], area, ever)
+        choices = directions_in(directions, zone, block.extent.bounds).values()
+        in_use = sorted({direction for choice in choices for direction in choice.in_use})
         if scenes and not any(scene.direction in in_use for scene in scenes):
             log.warning(
                 "%s: no scene of %s is %s, the direction in use there, so it has no radar. "
@@ -83,24 +131,61 @@ def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Seq
                 scenes[0].direction,
             )
     if directions != kept:
-        run.output.write_json(names.DIRECTIONS, {"source": asked, "squares": directions})
+        squares = {name: choice.direction for name, choice in directions.items()}
+        holes = {name: choice.hole.wkb_hex for name, choice in directions.items() if choice.hole is not None}
+        run.output.write_json(names.DIRECTIONS, {"source": asked, "squares": squares, "holes": holes})
     return directions
 
 
-def direction_masks(directions: Mapping[Square, str], grid: PixelGrid) -> dict[str, NDArray[np.bool_]]:
+def _saved(output: Output, asked: str) -> dict[str, Choice]:
+    saved = output.read_json(names.DIRECTIONS) or {}
+    if saved.get("source") != asked:
+        return {}
+    holes = {name: shapely.from_wkb(text) for name, text in saved.get("holes", {}).items()}
+    return {name: Choice(direction, holes.get(name)) for name, direction in saved["squares"].items()}
+
+
+def _with_hole(choice: Choice, area: shapely.Geometry, scenes: Sequence[Scene]) -> Choice:
+    """A hole never shrinks, so no pixel changes its direction when later scenes reach a little further."""
+
+    def covered_by(direction: str | None) -> shapely.Geometry:
+        touching = (scene for scene in scenes if scene.direction == direction and scene.footprint.intersects(area))
+        return shapely.union_all([scene.footprint for scene in touching])
+
+    covered = covered_by(choice.direction)
+    earlier = shapely.Polygon() if choice.hole is None else choice.hole
+    fillable = area.difference(covered).difference(earlier).intersection(covered_by(_OTHER.get(choice.direction)))
+    if fillable.area <= _SMALLEST_HOLE * area.area:
+        return choice
+    hole = area.buffer(_MARGIN_DEGREES, join_style="mitre").difference(covered)
+    return Choice(choice.direction, footprint.polygonal(hole.union(earlier)))
+
+
+def direction_masks(choices: Mapping[Square, Choice], grid: PixelGrid) -> dict[str, NDArray[np.bool_]]:
     """For each direction, the (y, x) pixels that use it."""
     masks: dict[str, NDArray[np.bool_]] = defaultdict(lambda: np.zeros(grid.shape, bool))
-    for (column, row), direction in directions.items():
-        masks[direction] |= np.outer(grid.y // _SQUARE_METRES == row, grid.x // _SQUARE_METRES == column)
+    for (column, row), (direction, hole) in choices.items():
+        in_square = np.outer(grid.y // _SQUARE_METRES == row, grid.x // _SQUARE_METRES == column)
+        if hole is not None:
+            in_hole = in_square & grid.within(hole)
+            masks[_OTHER[direction]] |= in_hole
+            in_square &= ~in_hole
+        masks[direction] |= in_square
     return dict(masks)
 
 
 def is_descending(directions: Directions, zone: Zone, east: Index, north: Index) -> NDArray[np.bool_]:
-    """(pixel,), by the square that holds each one's centre."""
+    """(pixel,), by where each one's centre is."""
     columns = ((east + 0.5) * zone.metres // _SQUARE_METRES).astype(int)
     rows = ((north + 0.5) * zone.metres // _SQUARE_METRES).astype(int)
     descending = np.zeros(len(east), bool)
     for column, row in product(range(columns.min(), columns.max() + 1), range(rows.min(), rows.max() + 1)):
-        if directions.get(square_name(zone, (column, row))) == "descending":
-            descending |= (columns == column) & (rows == row)
+        choice = directions.get(square_name(zone, (column, row)))
+        if choice:
+            in_square = (columns == column) & (rows == row)
+            descending[in_square] = choice.direction == "descending"
+            if choice.hole is not None:
+                descending[in_square] ^= shapely.intersects_xy(
+                    choice.hole, *zone.lonlat(east[in_square], north[in_square])
+                )
     return descending

@@ -7,7 +7,8 @@ from functools import partial
 from time import monotonic
 
 from prestomap.pipeline.cube import keeping
-from prestomap.pipeline.cube.composite import Composite, Packed, make_together, product_of
+from prestomap.pipeline.cube.composite import Composite, Made, Packed, make_together, product_of
+from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
@@ -15,8 +16,6 @@ from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.records import Writer
 from prestomap.stac.errors import ReadError
 from prestomap.stac.settings import Network
-
-_ATTEMPTS_FOR_ONE_TILE = 2
 
 
 @dataclass(frozen=True)
@@ -49,33 +48,44 @@ class CompositeTask(Task[Network, list[str]]):
             composite = self.composites[name]
             windows[composite.tile.enclosing(composite.sensor.window_pixels)].append(composite)
 
-        made: dict[str, Packed] = {}
+        made: dict[str, Made] = {}
         gone = []
         for composites in windows.values():
             for composite, outcome in _made(composites, shared):
                 name = composite.tile.name
-                if not isinstance(outcome, ReadError):
-                    made[name] = outcome
-                    continue
-                missing = keeping.keep_if_gone(results.record.entries.get(name), composite.provenance, outcome)
-                gone += missing
-                if not missing:
+                kept_for = self._keep_stored(composite, outcome)
+                if kept_for:
+                    gone += kept_for
+                elif isinstance(outcome, ReadError):
                     results.failures[name] = outcome
+                else:
+                    made[name] = outcome
         if made or gone:
             self._write(made, began)
         return gone
 
-    def _write(self, made: Mapping[str, Packed], began: float) -> None:
+    def _keep_stored(self, composite: Composite, outcome: Made | ReadError) -> list[str]:
+        """The ids of the scenes, if any, whose loss lets what the cube has stand."""
+        entry = self.recorded.record.entries.get(composite.tile.name)
+        if isinstance(outcome, ReadError):
+            return keeping.keep_if_gone(entry, composite.provenance, [outcome])
+        if keeping.is_asked_for(entry, composite.provenance):
+            return []
+        return keeping.keep_if_gone(entry, composite.provenance, outcome.dropped.values())
+
+    def _write(self, made: Mapping[str, Made], began: float) -> None:
+        output = self.arrays.records.output
         by_shard: defaultdict[Shard, dict[str, Packed]] = defaultdict(dict)
-        for name, packed in made.items():
+        for name, (packed, dropped) in made.items():
             [shard] = self.arrays.shards_in(self.composites[name].tile.box, self.first.month)
             by_shard[shard][name] = packed
+            DroppedScenes(output).note(self.composites[name], dropped)
         with self.recorded.writing(made.keys(), began) as writer:
             for shard, tiles in by_shard.items():
-                write_layer = partial(self._write_shard, writer, shard, tiles)
-                self.arrays.records.output.each(write_layer, product_of(self.first.sensor).layers)
-            for name in made:
-                writer.details(name).update(keeping.scene_details(self.composites[name].scenes, self.origins))
+                output.each(partial(self._write_shard, writer, shard, tiles), product_of(self.first.sensor).layers)
+            for name, (_, dropped) in made.items():
+                used = [scene for scene in self.composites[name].scenes if scene.id not in dropped]
+                writer.details(name).update(keeping.scene_details(used, self.origins))
 
     def _write_shard(self, writer: Writer, shard: Shard, tiles: Mapping[str, Packed], layer: Layer) -> None:
         """The shard's other tiles stay, if the record has them."""
@@ -92,14 +102,14 @@ class CompositeTask(Task[Network, list[str]]):
         self.arrays.write(writer, layer, shard, numbers, tiles.keys())
 
 
-def _made(composites: Sequence[Composite], network: Network) -> Iterator[tuple[Composite, Packed | ReadError]]:
-    """Where the window cannot be read whole, its tiles are tried one by one."""
+def _made(composites: Sequence[Composite], network: Network) -> Iterator[tuple[Composite, Made | ReadError]]:
+    """A scene that stays unreadable fails every tile that has it. Trying each alone would only add to the load."""
     try:
         yield from zip(composites, list(make_together(composites, network)), strict=True)
     except ReadError as error:
-        if len(composites) == 1:
-            yield composites[0], error
-            return
-        brief = network.model_copy(update={"attempts": min(_ATTEMPTS_FOR_ONE_TILE, network.attempts)})
-        for composite in composites:
-            yield from _made([composite], brief)
+        others = [composite for composite in composites if error.scene not in (scene.id for scene in composite.scenes)]
+        if len(others) == len(composites):
+            others = []
+        yield from ((composite, error) for composite in composites if composite not in others)
+        if others:
+            yield from _made(others, network)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from prestomap.pipeline import wording
@@ -25,12 +25,19 @@ def scene_details(scenes: Sequence[Scene], origins: Sequence[str]) -> dict[str, 
     return {"scenes": list(dict.fromkeys(scene.id for scene in scenes)), "origins": list(origins)}
 
 
-def keep_if_gone(entry: Entry | None, wanted: Provenance, error: ReadError) -> list[str]:
-    """Let a stale entry stand if the error says that scenes of it are gone, and return their ids."""
-    if entry is None or not error.is_gone or error.scene not in entry.details["scenes"]:
+def keep_if_gone(entry: Entry | None, wanted: Provenance, errors: Iterable[ReadError]) -> list[str]:
+    """Let a stale entry stand if the errors say that scenes of it are gone, and return their ids."""
+    if entry is None:
         return []
-    entry.details |= {_STANDS_FOR: wanted.fingerprint, _GONE: [error.scene]}
-    return [error.scene]
+    gone = [error.scene for error in errors if error.is_for_good and error.scene in entry.details["scenes"]]
+    if gone:
+        entry.details |= {_STANDS_FOR: wanted.fingerprint, _GONE: gone}
+    return gone
+
+
+def is_asked_for(entry: Entry | None, wanted: Provenance) -> bool:
+    """Whether `--redo` wants it made again, if need be from less."""
+    return entry is not None and REDONE in wanted.parts and REDONE in wanted.changed_since(entry.provenance)
 
 
 class KeptMonths:
@@ -42,10 +49,9 @@ class KeptMonths:
         """Whether a stored result is to be used: it is current, or it could be made again only from less."""
         is_current = entry.provenance.fingerprint == wanted.fingerprint
         gone = listing.gone_from(entry.details, month)
-        is_asked_for = REDONE in wanted.parts and REDONE in wanted.changed_since(entry.provenance)
         if entry.details.get(_STANDS_FOR) == wanted.fingerprint:
             gone = entry.details[_GONE]
-        elif is_asked_for and listing.listed(listing.of_month(month)):
+        elif is_asked_for(entry, wanted) and listing.listed(listing.of_month(month)):
             return False
         if gone:
             self.note(listing.source.kind, month, gone, is_stale=not is_current)

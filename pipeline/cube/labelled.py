@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from prestomap.models import tensor_file
 from prestomap.pipeline.cube.composite import Composite, Packed
+from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.cube.sampling import Sampled
 from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.grid import Index, Tile
@@ -113,11 +114,12 @@ class LabelReadTask(Task[CubeReader, Sampled]):
                 for layer, numbers in saved.take(fingerprint, rows[is_new]).items():
                     packed[layer][is_new] = numbers
             return packed
+        are_all_saved = not len(saved.unknown(latest["fingerprint"], rows))
+        needed = latest["scenes"] if are_all_saved else ()
         try:
-            self._read_unknown(saved, composite, rows, reader)
+            self._read_unknown(saved, composite, rows, reader, needed)
         except ReadError as error:
-            was_saved = error.scene in latest["scenes"] and not len(saved.unknown(latest["fingerprint"], rows))
-            if not (error.is_gone and was_saved):
+            if not (error.is_for_good and error.scene in needed):
                 raise
             return saved.take(latest["fingerprint"], rows)
         scenes = {*(scene.id for scene in composite.scenes), *composite.gone}
@@ -125,8 +127,14 @@ class LabelReadTask(Task[CubeReader, Sampled]):
         return saved.take(fingerprint, rows)
 
     def _read_unknown(
-        self, saved: SavedSeries, composite: Composite, rows: NDArray[np.intp], reader: CubeReader
+        self,
+        saved: SavedSeries,
+        composite: Composite,
+        rows: NDArray[np.intp],
+        reader: CubeReader,
+        needed: Sequence[str] = (),
     ) -> None:
+        """It raises rather than do without a scene that is `needed`."""
         fingerprint = composite.provenance.fingerprint
         unknown = saved.unknown(fingerprint, rows)
         if not len(unknown):
@@ -138,6 +146,9 @@ class LabelReadTask(Task[CubeReader, Sampled]):
             packed = reader.stored(self.labelled_tile.zone, east, north, months, composite.sensor.name)
         else:
             inputs = {layer.name for layer in reader.inputs}
-            every_layer = composite.at(east, north, reader.network)
-            packed = {name: numbers for name, numbers in every_layer.items() if name in inputs}
+            made = composite.at(east, north, reader.network)
+            for scene in made.dropped.keys() & needed:
+                raise made.dropped[scene]
+            DroppedScenes(reader.output).note(composite, made.dropped)
+            packed = {name: numbers for name, numbers in made.packed.items() if name in inputs}
         saved.add(fingerprint, unknown, packed)

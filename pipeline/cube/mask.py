@@ -31,7 +31,8 @@ from prestomap.pipeline.storage.provenance import Provenance
 from prestomap.pipeline.storage.records import Records
 from prestomap.pipeline.storage.versions import open_published
 from prestomap.stac.item import asset_at
-from prestomap.stac.raster import Pixels, read_nearest, with_dataset
+from prestomap.stac.opening import with_dataset
+from prestomap.stac.raster import Pixels, read_nearest
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import LandcoverSource, Network
 from prestomap.stac.stamps import asset_stamp
@@ -183,7 +184,7 @@ def _of_landcover(run: Run, settings: MaskSettings, source: LandcoverSource) -> 
 
 
 def read_landcover(composite: Composite, network: Network) -> Pixels:
-    [classes] = composite.values(composite.tile.box, network).values()
+    [classes] = composite.read(composite.tile.box, network).values.values()
     return classes
 
 

@@ -15,12 +15,13 @@ from prestomap.pipeline.job.origins import origin_keys, same_origin
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
+from prestomap.stac.catalog import MISSING_ITEM
 from prestomap.stac.errors import ReadError
 from prestomap.stac.inventory import ROUTINE_REASONS
 from prestomap.stac.months import Month
 from prestomap.stac.privacy import path_segments
 from prestomap.stac.scene import Inventory, Scene
-from prestomap.stac.search import EXCLUDED, MISSING_ITEM
+from prestomap.stac.search import EXCLUDED
 from prestomap.stac.settings import Source
 from prestomap.stac.stamps import local_stamp
 
@@ -38,12 +39,15 @@ class SavedScenes(Inventory):
 
     Attributes:
         origins: See `origin_keys`.
+        search: The id of the last search of the block, and `last_left_out` what that left out.
         withdrawn: The keys of the scenes that the catalogue no longer has.
         replaced: The ids of scenes that have left the catalogue for a new processing.
         first_stamps: In an output that has results from before scenes had stamps, the first that each was seen with.
     """
 
     origins: tuple[str, ...] = ()
+    search: str = ""
+    last_left_out: dict[str, str] = {}  # noqa: RUF012
     withdrawn: frozenset[str] = frozenset()
     replaced: frozenset[str] = frozenset()
     first_stamps: dict[str, str] = {}  # noqa: RUF012  (pydantic copies it)
@@ -149,6 +153,7 @@ class SceneFiles:
             left_out=left_out,
             axes=listed.axes or earlier.axes,
             origins=self.origins,
+            last_left_out=listed.left_out,
             withdrawn=frozenset(withdrawn),
             replaced=frozenset(replaced),
             first_stamps=first_stamps,

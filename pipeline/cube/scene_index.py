@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from prestomap.pipeline.cube.composite import Composite
-from prestomap.pipeline.cube.directions import Directions, choose_directions, directions_in
+from prestomap.pipeline.cube.directions import Directions, choose_directions, described, directions_in
 from prestomap.pipeline.cube.saved_scenes import SavedScenes, SceneFiles, scene_key
 from prestomap.pipeline.cube.search import LabelMonths, Refresh, Searches
 from prestomap.pipeline.fingerprint import fingerprint
@@ -119,7 +119,7 @@ class SceneIndex:
     def directions(self) -> Directions:
         for source in self.sources:
             if source.sensor.has_directions:
-                return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).scenes)  # noqa: B023
+                return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).saved.scenes)  # noqa: B023
         return {}
 
     def _listing(self, sensor: str, block: Block | None) -> Listing:
@@ -155,8 +155,10 @@ class SceneIndex:
         directions = {}
         if sensor.has_directions:
             directions = directions_in(self.directions, clipped.tile.zone, clipped.tile.bounds)
-            scenes = [scene for scene in scenes if scene.direction in directions.values()]
-            settings = sorted(directions.items()) if settings is None else [settings, sorted(directions.items())]
+            in_use = {direction for choice in directions.values() for direction in choice.in_use}
+            scenes = [scene for scene in scenes if scene.direction in in_use]
+            in_words = described(directions, clipped.tile)
+            settings = in_words if settings is None else [settings, in_words]
 
         def provenance_with(used: Sequence[Scene]) -> Provenance:
             inputs = {

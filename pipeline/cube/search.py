@@ -1,6 +1,7 @@
 """Search the job's sources block by block, and keep the results in `plan/`."""
 
 import logging
+import secrets
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from prestomap.pipeline.cube.directions import area_of_squares
 from prestomap.pipeline.cube.findings import Findings, FindingsCounter
 from prestomap.pipeline.cube.saved_scenes import SavedScenes, SceneFiles
+from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, Grid
 from prestomap.pipeline.job.origins import same_origin
 from prestomap.pipeline.runtime.progress import tally
@@ -22,9 +24,8 @@ from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION
 from prestomap.pipeline.storage.provenance import Provenance, why_stale
 from prestomap.stac import inventory
-from prestomap.stac.errors import ReadError
+from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.months import Month
-from prestomap.stac.scene import Inventory
 from prestomap.stac.sensor import Sensor
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,14 @@ class SearchState(BaseModel):
         return datetime.now(UTC) - self.time < _FRESH
 
 
+class _UnderWay(BaseModel):
+    """A search that has not ended. The blocks that it has finished bear its `id`."""
+
+    id: str
+    question: str
+    began: datetime
+
+
 @dataclass
 class Searches:
     """The saved searches of a job's sources, by sensor. Only those that cannot be saved whole stay in memory."""
@@ -99,7 +108,11 @@ class Searches:
             if not (saved and error.is_gone):
                 raise
             log.warning("%s The scenes of the last search stand in.", error)
+            run.output.remove_file(names.SEARCH_UNDER_WAY)
             searches.findings = saved
+        except SourceError:  # Its user is to mend something, and what has been found may be part of that.
+            run.output.remove_file(names.SEARCH_UNDER_WAY)
+            raise
         return searches
 
     def load(self, sensor: str, block: Block | None) -> SavedScenes:
@@ -107,7 +120,7 @@ class Searches:
         scenes = self._unsaved.get(files.name(block)) or files.load(block)
         if scenes is None:
             self.run.must_make("search", f"{self.run.output.url(files.name(block))} is lost")
-            _, scenes = self._search(files, block)
+            scenes = self._search(files, block)
         return scenes
 
     def mark_built(self) -> None:
@@ -156,15 +169,16 @@ class Searches:
         }
         label_months = {month for months in self.label_months.values() for month in months}
         total = sum(map(len, blocks.values()))
+        search_id = self._begin_or_resume(question)
         with tally("search", total, "searches") as progress, ThreadPoolExecutor(_AT_ONCE) as pool:
             for name, files in self.files.items():
                 counter = FindingsCounter(files.source, run.job.period.each_month, label_months)
                 for start in range(0, len(blocks[name]), _AT_ONCE):
                     batch = blocks[name][start : start + _AT_ONCE]
-                    searched = pool.map(partial(self._search, files), batch)
-                    for block, (listed, scenes) in zip(batch, searched, strict=True):
-                        counter.add(listed, scenes, block)
-                        progress.add(made=1)
+                    searched = pool.map(partial(self._search_once, search_id, files), batch)
+                    for block, (scenes, is_new) in zip(batch, searched, strict=True):
+                        counter.add(scenes, block)
+                        progress.add(made=int(is_new), kept=int(not is_new))
                 self.findings[name] = counter.findings(run.grid)
         self._save(
             SearchState(
@@ -175,19 +189,38 @@ class Searches:
                 is_reusable=not self._unsaved,
             )
         )
+        run.output.remove_file(names.SEARCH_UNDER_WAY)
 
-    def _search(self, files: SceneFiles, block: Block | None) -> tuple[Inventory, SavedScenes]:
-        """What the source has now, and what is saved with that in it."""
+    def _begin_or_resume(self, question: Provenance) -> str:
+        """The id of the search. One that was cut short within the day goes on."""
+        asked = fingerprint(question.fingerprint, {name: files.origins for name, files in self.files.items()})
+        under_way = self.run.output.load(names.SEARCH_UNDER_WAY, _UnderWay.model_validate_json)
+        if under_way is None or under_way.question != asked or datetime.now(UTC) - under_way.began > _FRESH:
+            under_way = _UnderWay(id=secrets.token_hex(6), question=asked, began=datetime.now(UTC))
+            self.run.output.write(names.SEARCH_UNDER_WAY, under_way.model_dump_json(indent=1).encode())
+        return under_way.id
+
+    def _search_once(self, search_id: str, files: SceneFiles, block: Block | None) -> tuple[SavedScenes, bool]:
+        """And whether the catalogue had to be asked."""
+        saved = files.load(block)
+        if saved and saved.search == search_id:
+            return saved, False
+        return self._search(files, block, search_id), True
+
+    def _search(self, files: SceneFiles, block: Block | None, search_id: str = "") -> SavedScenes:
+        """What is saved, with what the source has now in it."""
         blocks = [block.name] if block else list(self.label_months)
         further = {month for name in blocks for month in self.label_months.get(name, ())}
         months = sorted({*self.run.job.period.each_month, *further})
         area = _area(files.source.sensor, block, self.run.grid)
         listed = inventory.search(files.source, area, months, self.run.job.network)
         scenes = files.updated(block, listed, area.buffer(files.source.sensor.halo_degrees), months)
-        files.save(scenes, block)
         if any(asset.private_href for scene in listed.scenes for asset in scene.assets.values()):
             self._unsaved[files.name(block)] = scenes
-        return listed, scenes
+        else:
+            scenes = scenes.model_copy(update={"search": search_id})
+        files.save(scenes, block)
+        return scenes
 
 
 def _area(sensor: Sensor, block: Block | None, grid: Grid) -> shapely.Geometry:

@@ -12,6 +12,7 @@ from prestomap.models import tensor_file
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, Series
 from prestomap.pipeline.cube.composite import Composite, Packed
 from prestomap.pipeline.cube.directions import Directions, is_descending
+from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.cube.weather import read_weather
 from prestomap.pipeline.grid import Box, ClippedTile, Index, Tile, Zone
 from prestomap.pipeline.storage.arrays import ZoneArrays
@@ -110,8 +111,13 @@ class CubeReader:
         zone = source.tile.zone
         if source.composites is None:
             return self._with_weather(zone, east, north, self.months, self.stored(zone, east, north, self.months))
-        parts = [composite.at(east, north, self.network) for composite in source.composites]
+        parts = [self._from_scenes(composite, east, north) for composite in source.composites]
         return self.assemble(zone, east, north, self.months, parts)
+
+    def _from_scenes(self, composite: Composite, east: Index, north: Index) -> Packed:
+        made = composite.at(east, north, self.network)
+        DroppedScenes(self.output).note(composite, made.dropped)
+        return made.packed
 
     def stored(
         self, zone: Zone, east: Index, north: Index, months: Sequence[Month], sensor: str | None = None

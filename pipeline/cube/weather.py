@@ -98,7 +98,7 @@ class _ReduceTask(Task[Network, list[str]]):
         try:
             reduced = weather.composite(self.scenes, self.month, list(self.cells.values()), shared)
         except ReadError as error:
-            gone = keeping.keep_if_gone(results.record.entries.get(SOLE), results.wanted[SOLE], error)
+            gone = keeping.keep_if_gone(results.record.entries.get(SOLE), results.wanted[SOLE], [error])
             if not gone:
                 raise
             results.records.write(results.key, results.record)

@@ -43,14 +43,19 @@ class _Reading:
 
 
 def _ingest(readings: list[_Reading], pixels: float, window: float, metres: int) -> tuple[float, float]:
-    """The bytes and core-hours to read so many pixels, in windows of this side.
+    """The bytes and core-hours to read so many pixels, in windows of this side, or their sensor's if that is less.
 
     They follow the area on the ground. A provider's overviews can only lower them.
     """
     factor = metres / DEFAULT_METRES
-    fetched = pixels * (factor + _BLOCK / window) ** 2
-    read_bytes = fetched * sum(reading.sensor.cost.read_bytes * reading.passes for reading in readings)
-    seconds = fetched / 1e6 * sum(reading.sensor.cost.seconds * reading.passes for reading in readings)
+    read_bytes = 0.0
+    seconds = 0.0
+    for reading in readings:
+        sensor = reading.sensor
+        side = min(window * factor, sensor.window_pixels)
+        fetched = reading.passes * pixels * (factor * (1 + _BLOCK / side)) ** 2
+        read_bytes += fetched * sensor.cost.read_bytes
+        seconds += fetched / 1e6 * sensor.cost.seconds
     return read_bytes, seconds / 3600
 
 

@@ -88,6 +88,7 @@ def _through_losses(run: Run, stages: Sequence[Stage], methods: Sequence[Method]
             upkeep.record_losses([error.loss, *others])
             run.begin_again()
         else:
+            workflow.cube.tell_dropped()
             return
 
 

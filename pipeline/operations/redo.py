@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter, ValidationError
 
+from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.period import MonthField
 from prestomap.pipeline.job.schema import Job
@@ -35,8 +36,11 @@ class RedoRequest:
         """A run writes its report anew in any case."""
         if self.stage == "plan":
             run.output.remove_file(names.SEARCH)
+            run.output.remove_file(names.SEARCH_UNDER_WAY)
         if self.stage != "cube":
             return run.redo.asking(run.output, self.stage, [None])
+        dropped = DroppedScenes(run.output)
+        dropped.forget(dropped.of_months([self.month] if self.month else run.job.period.each_month))
         return run.redo.asking(run.output, "cube", [self.month] if self.month else [*run.job.period.each_month, STATIC])
 
 

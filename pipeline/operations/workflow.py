@@ -109,6 +109,7 @@ class Workflow:
         from prestomap.pipeline.results.reporting.page import write_report
 
         if self.published and not self.run.only_checks:
+            self.cube.tell_dropped()
             write_report(PublishedMaps(self.run, self.published), self.cube.scenes.searches.findings)
 
     def drop_other_months(self) -> None:

@@ -126,7 +126,7 @@ class _Pool:
         # A GPU's actor holds no CPU, or on a small node it could leave none for its readers.
         self._cpus = 0 if hardware.gpu else hardware.threads
         self._gpus = int(hardware.gpu)
-        self._host: Any = ray.remote(num_cpus=self._cpus, num_gpus=self._gpus)(_Host)
+        self._host: Any = ray.remote(num_cpus=self._cpus, num_gpus=self._gpus, memory=cluster.worker_memory)(_Host)
         self._reader = ray.remote(max_retries=RETRIES)(_read)
         self._load = ray.put(load)
         self._shared = ray.put(shared)

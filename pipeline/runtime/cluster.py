@@ -14,6 +14,8 @@ from prestomap.pipeline.runtime import embedded
 if TYPE_CHECKING:
     from ray.util.metrics import Counter
 
+_WORKER_BYTES = 2**30
+
 
 class Cluster:
     """Joins or starts Ray when there is first work for it, so a job with nothing to do starts none."""
@@ -70,6 +72,12 @@ class Cluster:
     @property
     def node_cpus(self) -> list[int]:
         return [int(node["CPU"]) for node in self._nodes() if node.get("CPU", 0) >= 1] or [1]
+
+    @property
+    def worker_memory(self) -> int:
+        """The bytes to ask for, so that no node takes more workers than it can hold. Some node can always hold one."""
+        largest = max((node.get("memory", 0) for node in self._nodes() if node.get("CPU")), default=_WORKER_BYTES)
+        return int(min(_WORKER_BYTES, largest))
 
     @property
     def gpu(self) -> bool:

@@ -31,7 +31,7 @@ def as_tasks(
     waiting: Waiting,
 ) -> Generator[Ended, None, None]:
     """`function(task, *arguments)` gives each one's failures and value. Tasks are drawn only as workers come free."""
-    remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, num_returns=2)(function)
+    remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, memory=cluster.worker_memory, num_returns=2)(function)
     stored = [ray.put(argument) for argument in arguments]
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
     sized_at = -math.inf

@@ -12,6 +12,8 @@ RAY_LOG = "logs/ray.log"
 
 PLAN = "plan/plan.json"
 SEARCH = "plan/search.json"
+SEARCH_UNDER_WAY = "plan/searching.json"
+DROPPED = "plan/dropped"
 ADOPTED_SCENES = "plan/adopted.json"
 # In a saved search, this stands for the folder of a local catalogue.
 SOURCE_FOLDER = "<folder>/"

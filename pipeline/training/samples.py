@@ -87,10 +87,12 @@ def _from_scenes(run: Run, period: Period, grid: Grid, sites: Sequence[Site]) ->
     by_tile = {site.tile: site for site in sites}
     pixels = (_SitePixels(by_tile[tile.tile], tile.source, cube.fingerprint(tile)) for tile in cube.tiles(by_tile))
     try:
-        return _write(run, period, cube.reader, pixels, len(sites))
+        samples = _write(run, period, cube.reader, pixels, len(sites))
     except UnfinishedError:
         cube.scenes.searches.mark_failed()
         raise
+    cube.tell_dropped()
+    return samples
 
 
 def _write(run: Run, period: Period, reader: CubeReader, sites: Iterable[_SitePixels], total: int) -> SampleSet:

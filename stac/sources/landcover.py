@@ -10,6 +10,7 @@ from prestomap.stac.bands import LANDCOVER
 from prestomap.stac.errors import SourceError
 from prestomap.stac.item import Item
 from prestomap.stac.months import Month
+from prestomap.stac.parts import in_parts
 from prestomap.stac.providers import LEGENDS
 from prestomap.stac.raster import PixelGrid, Pixels, read_nearest
 from prestomap.stac.scene import Scene
@@ -26,6 +27,7 @@ class LandcoverSensor(Sensor):
     credit = "WorldCover is by ESA, and the annual land use map by Impact Observatory."
     variables = (Variable(LANDCOVER, "uint8", attributes={"long_name": "land cover"}, classes=CLASSES),)
     is_timeless = True
+    for_holes = "The sea has none. For land, try `collection: io-lulc-annual-v02` or `esa-worldcover`."
     cost = Cost(stored_bytes=0.1, read_bytes=0.1, seconds=0.02)
 
     def harmonise(self, item: Item, source: LandcoverSource) -> Scene:
@@ -42,7 +44,7 @@ class LandcoverSensor(Sensor):
     def composite(self, request: CompositeRequest) -> dict[str, Pixels]:
         # The first scene with a class counts, so their order must not be the caller's.
         request = replace(request, scenes=self.scenes_for(request.scenes, request.month))
-        return coarse.in_parts(request, lambda part: composite(part.scenes, part.grid, part.network))
+        return in_parts(request, lambda part: composite(part.scenes, part.grid, part.network))
 
 
 SENSOR = LandcoverSensor()

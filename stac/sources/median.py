@@ -18,7 +18,7 @@ _STEP = 1e-4
 _BIAS = 1000
 _NO_NUMBER = np.uint16(65535)
 # File pixels of all scenes and bands that may be requested ahead of their use.
-_PIXELS_AHEAD = 200_000_000
+_PIXELS_AHEAD = 70_000_000
 
 
 class SortableWindow(NamedTuple):

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple, cast
 
@@ -12,8 +13,9 @@ from prestomap.stac import coarse
 from prestomap.stac.bands import OPTICAL, OPTICAL_COUNT, SCL
 from prestomap.stac.errors import SourceError, UnusableItemError
 from prestomap.stac.item import Item
+from prestomap.stac.parts import in_parts
 from prestomap.stac.providers import processing_baseline, reflectance_offset
-from prestomap.stac.raster import Lookup, Mask, PixelGrid, Pixels, pick, read_native
+from prestomap.stac.raster import Ground, Lookup, Mask, PixelGrid, Pixels, RawWindow, pick, read_native, read_sample
 from prestomap.stac.scene import Asset, Scene
 from prestomap.stac.search import TOO_CLOUDY
 from prestomap.stac.sensor import CompositeRequest, Cost, Sensor, ValidRange, Variable
@@ -23,8 +25,17 @@ from prestomap.stac.sources.median import SortableWindow, median_of_passes
 from prestomap.stac.sources.passes import group_passes, naming, readers
 
 CLOUD_AND_SHADOW = (3, 8, 9, 10)
-NOT_CLEAR = (0, 1, *CLOUD_AND_SHADOW)
+# Dark areas, vegetation, bare land, water, unclassified and snow. A code that is not known is not clear.
+CLEAR = (2, 4, 5, 6, 7, 11)
+DARK_AND_WATER = (2, 6)
 _SCALE = 1e-4
+# With the offset, the number 1 along a swath's edge is -0.0999. The highest that is no fill is 3.2767.
+_MEASURABLE = (-0.099, 3.3)
+# Without the offset, 1 also stands for every reflectance of zero or less, which is usual over water.
+_EDGE_OR_DARKEST = 1
+# A scale this small is meant for numbers in the thousands.
+_FINE_SCALE = 1e-3
+_FEWEST_BAD_BANDS = 2
 
 LEVEL_1C = "Level-1C has no scene classification to mask clouds with. Use an L2A collection, such as `sentinel-2-l2a`."
 
@@ -37,24 +48,27 @@ def _band(name: str) -> Variable:
     return Variable(name, "uint16", _SCALE, attributes, valid_range=_VALID_RANGE)
 
 
+_BANDS = {name: _band(name) for name in OPTICAL}
+
+
 class OpticalSensor(Sensor):
     name = "s2"
     title = "Sentinel-2"
     credit = "Contains modified Copernicus Sentinel data."
     variables = (
-        *(_band(name) for name in OPTICAL),
+        *_BANDS.values(),
         Variable(OPTICAL_COUNT, "uint8", None, {"long_name": "clear Sentinel-2 passes", "units": "1"}, is_count=True),
     )
     is_imagery = True
     window_pixels = 2048
     cost = Cost(stored_bytes=8.3, read_bytes=7.4, seconds=0.16, typical_passes=6.0, scene_pixels=1.0e8)
+    for_holes = "Heads learn without it. `provider: earth-search` or `copernicus-data-space` may have more."
     refused_collections = MappingProxyType({"sentinel-2-l1c": LEVEL_1C})
 
     def harmonise(self, item: Item, source: OpticalSource) -> Scene:
-        properties = item.properties
-        if (properties.get("eo:cloud_cover") or 0) > source.max_cloud_cover:
+        if source.max_cloud_cover < 100 and (item.number("eo:cloud_cover") or 0) > source.max_cloud_cover:
             raise UnusableItemError(TOO_CLOUDY)
-        if (properties.get("s2:product_type") or properties.get("product:type")) == "S2MSI1C":
+        if item.text("s2:product_type", "product:type") == "S2MSI1C":
             raise SourceError(f"{item.id}: {LEVEL_1C}")
         assets = item.mapped_assets(source)
         for band, asset in assets.items():
@@ -78,7 +92,7 @@ class OpticalSensor(Sensor):
 
     def composite(self, request: CompositeRequest) -> dict[str, Pixels]:
         cloud_buffer = cast(OpticalSource, request.source).cloud_buffer
-        return coarse.in_parts(request, lambda part: composite(part.scenes, part.grid, part.network, cloud_buffer))
+        return in_parts(request, lambda part: composite(part.scenes, part.grid, part.network, cloud_buffer))
 
 
 SENSOR = OpticalSensor()
@@ -98,86 +112,160 @@ def _offset(item: Item, mapping: AssetMap | None, asset: Asset) -> float:
 
 def _acquisition(item: Item) -> tuple[str, ...]:
     """What every processing of the same pixels shares. Two datastrips of one tile and day are different pixels."""
-    properties = item.properties
-    tile = properties.get("s2:mgrs_tile") or str(properties.get("grid:code", "")).removeprefix("MGRS-")
-    datastrip = properties.get("s2:datastrip_id") or properties.get("eopf:datastrip_id") or ""
+    tile = item.text("s2:mgrs_tile", "grid:code").removeprefix("MGRS-")
+    datastrip = item.text("s2:datastrip_id", "eopf:datastrip_id")
     sensing_start = re.search(r"_S(\d{8}T\d{6})", datastrip)
     if not (tile and sensing_start):
         return (item.id,)
-    return str(properties.get("platform")).lower(), tile.zfill(5), sensing_start[1]
+    return item.text("platform").lower(), tile.zfill(5), sensing_start[1]
 
 
 def _processing_order(item: Item) -> tuple[float, str, str]:
-    processed = item.properties.get("s2:generation_time") or item.properties.get("processing:datetime") or ""
+    processed = item.text("s2:generation_time", "processing:datetime")
     return processing_baseline(item.properties) or 0, processed, item.id
 
 
 def composite(scenes: Sequence[Scene], grid: PixelGrid, network: Network, cloud_buffer: float = 0) -> dict[str, Pixels]:
     """The ten bands, NaN where no pass was clear, and the number of clear passes. `cloud_buffer` is in metres."""
-    with readers(scenes, network) as pool:
+    inspection = guards.Inspection(SENSOR, partial(_judge, network))
+    with readers(scenes, grid, network) as pool:
         futures = {scene.id: pool.submit(_read_sky, scene, grid, network, cloud_buffer) for scene in scenes}
-        usable = {scene.id: futures[scene.id].result().clear & grid.within(scene.reach) for scene in scenes}
+        skies = {scene_id: future.result() for scene_id, future in futures.items()}
+        usable = {scene.id: skies[scene.id].clear & grid.within(scene.reach) for scene in scenes}
         useful = [scene for scene in scenes if usable[scene.id].any()]
+        for scene in scenes:
+            inspection.check_ground(scene, SCL, skies[scene.id].ground)
 
         def read(scene: Scene, band: str) -> SortableWindow | None:
             if band not in scene.assets:
                 return None
             with naming(scene):
-                return _read_band(scene.assets[band], grid, network, futures[scene.id].result())
+                return _read_band(scene, band, grid, network, skies[scene.id], inspection)
 
+        # A mask that misses a grid which its item covers may be in the wrong place. A band tells.
+        misplaced = [
+            scene for scene in scenes if skies[scene.id].misses_the_grid and grid.within(scene.footprint).any()
+        ]
+        for scene in misplaced:
+            read(scene, min(scene.assets))
         medians, count = median_of_passes(group_passes(useful, grid.epsg), OPTICAL, read, usable, grid, pool)
-    _check_reflectance(medians, useful)
+    inspection.conclude([*useful, *misplaced])
     # Dark surfaces can come out a little below zero, which would put NDVI beyond 1.
-    return {band: np.maximum(values, 0) for band, values in medians.items()} | {OPTICAL_COUNT: count}
+    return {band: np.maximum(values, 0, out=values) for band, values in medians.items()} | {OPTICAL_COUNT: count}
 
 
 class _Sky(NamedTuple):
-    """A grid's pixels that are wholly clear in one scene, and the size of the cells that this was judged by."""
+    """What one scene's classes say of a grid.
+
+    Attributes:
+        clear: The pixels that are wholly clear, and `is_dark` those in which a reflectance of zero is to be expected.
+        sparse_clear: The clear ones among a `guards.sparse` few of its 10 m pixels.
+        cell_metres: The size of the cells that this was judged by.
+    """
 
     clear: Mask
-    cell_metres: float
+    is_dark: Callable[[], Mask]
+    sparse_clear: Mask
+    cell_metres: float = math.inf
+    ground: Ground | None = None
+    misses_the_grid: bool = False
+
+
+def _has_class(classes: RawWindow, codes: tuple[int, ...]) -> Mask:
+    return np.asarray(np.logical_or.reduce([classes.stored == code for code in codes]) & classes.valid)
 
 
 def _read_sky(scene: Scene, grid: PixelGrid, network: Network, cloud_buffer: float) -> _Sky:
     """Clouds are found and widened at 10 m on any grid, and never from an overview, which drops small ones."""
-    if SCL not in scene.assets:
-        return _Sky(np.ones(grid.shape, bool), math.inf)
     fine = grid.finest
+    if SCL not in scene.assets:
+        everywhere = np.ones(grid.shape, bool)
+        return _Sky(everywhere, lambda: everywhere, guards.sparse(np.ones(fine.shape, bool)))
     halo = math.ceil(cloud_buffer / fine.resolution)
+    inner = slice(halo, -halo or None)
     with naming(scene):
         classes, lookup = read_native(scene.assets[SCL], fine.padded(halo) if halo else fine, network)
 
-    def has_class(codes: tuple[int, ...]) -> Mask:
-        return np.asarray(np.logical_or.reduce([classes.stored == code for code in codes]))
+    def with_class(codes: tuple[int, ...]) -> Mask:
+        return pick(np.pad(_has_class(classes, codes), 1), lookup.rows, lookup.columns)
 
-    def on_fine_grid(condition: Mask) -> Mask:
-        return pick(np.pad(condition & classes.valid, 1), lookup.rows, lookup.columns)
+    def on_grid(fine_mask: Mask) -> Mask:
+        mask = fine_mask[inner, inner]
+        return coarse.block_all(mask, grid.factor) if grid.is_coarse else mask
 
-    clear = on_fine_grid(~has_class(NOT_CLEAR))
+    clear = with_class(CLEAR)
     if halo:
-        cloud = on_fine_grid(has_class(CLOUD_AND_SHADOW))
+        cloud = with_class(CLOUD_AND_SHADOW)
         if cloud.any():
             from scipy.ndimage import distance_transform_edt
 
             clear &= distance_transform_edt(~cloud, sampling=fine.resolution) > cloud_buffer
-        clear = clear[halo:-halo, halo:-halo]
+    return _Sky(
+        clear=on_grid(clear),
+        is_dark=lambda: on_grid(with_class(DARK_AND_WATER)),
+        sparse_clear=guards.sparse(clear[inner, inner]),
+        cell_metres=lookup.pixel_metres,
+        ground=lookup.ground,
+        misses_the_grid=not classes.stored.size,
+    )
+
+
+def _read_band(
+    scene: Scene, band: str, grid: PixelGrid, network: Network, sky: _Sky, inspection: guards.Inspection
+) -> SortableWindow:
+    asset = scene.assets[band]
     if grid.is_coarse:
-        clear = coarse.block_all(clear, grid.factor)
-    return _Sky(clear, lookup.pixel_metres)
+        # An overview's pixel that is larger than the mask's cells could bring in a cloud from beyond the grid's pixel.
+        raw, lookup = coarse.read_overview(asset, grid, network, min(coarse.STRADDLING_METRES, sky.cell_metres))
+    else:
+        raw, lookup = read_native(asset, grid, network)
+    _inspect(scene, band, raw, lookup, sky, inspection)
 
-
-def _read_band(asset: Asset, grid: PixelGrid, network: Network, sky: _Sky) -> SortableWindow:
+    raw = raw.within(*_MEASURABLE)
+    may_be_darkest = raw.scale <= _FINE_SCALE and raw.scale * _EDGE_OR_DARKEST + raw.offset >= _MEASURABLE[0]
+    is_doubtful = raw.valid & (raw.stored == _EDGE_OR_DARKEST) if may_be_darkest else np.False_
+    if not (grid.is_coarse or is_doubtful.any()):
+        return SortableWindow.of_reflectance(raw, lookup)
     if not grid.is_coarse:
-        return SortableWindow.of_reflectance(*read_native(asset, grid, network))
-    # An overview's pixel that is larger than the mask's cells could bring in a cloud from beyond the grid's pixel.
-    straddling_metres = min(coarse.STRADDLING_METRES, sky.cell_metres)
-    return SortableWindow.of(coarse.read_mean(asset, grid, network, straddling_metres), Lookup.identity(grid))
+        on_grid = raw.at(lookup)
+        is_edge = (on_grid.stored == _EDGE_OR_DARKEST) & ~sky.is_dark()
+        return SortableWindow.of_reflectance(on_grid._replace(valid=on_grid.valid & ~is_edge), Lookup.identity(grid))
+    means = coarse.average(raw, lookup, grid.factor)
+    if is_doubtful.any():
+        without_edge = coarse.average(raw._replace(valid=raw.valid & ~is_doubtful), lookup, grid.factor)
+        means = np.where(sky.is_dark(), means, without_edge)
+    return SortableWindow.of(means, Lookup.identity(grid))
 
 
-def _check_reflectance(medians: Mapping[str, Pixels], scenes: Sequence[Scene]) -> None:
-    samples = {band: guards.sparse(values) for band, values in medians.items()}
-    guards.check_ranges(SENSOR, samples, scenes)
-    brightest = np.fmax.reduce(list(samples.values()))
-    if guards.mostly((brightest > 0) & (brightest < _SCALE * 0.9), brightest):
-        finding = "every band is under 0.0001. If the files hold reflectance, set `scale: 1`."
-        raise guards.implausible(SENSOR, scenes, finding)
+def _inspect(scene: Scene, band: str, raw: RawWindow, lookup: Lookup, sky: _Sky, inspection: guards.Inspection) -> None:
+    inspection.check_ground(scene, band, lookup.ground)
+    if raw.scale <= _FINE_SCALE and raw.stored.dtype.itemsize == 1:
+        inspection.reject(scene, f"{band} has 8 bits, too few for a `scale` of {raw.scale:g}. Give its own.")
+    elif raw.scale <= _FINE_SCALE and _holds_reflectance(raw):
+        inspection.reject(scene, f"{band} holds reflectance, not numbers of {raw.scale:g}. Set its `scale: 1`.")
+    elif raw.stored.size:
+        clear = guards.evidence(raw.at(guards.sparse_lookup(lookup)))[sky.sparse_clear]
+        if guards.out_of_range(_BANDS[band], clear):
+            inspection.suspect(scene)
+
+
+def _holds_reflectance(raw: RawWindow) -> bool:
+    if raw.stored.dtype.kind != "f":
+        return False
+    numbers = guards.evidence(raw._replace(scale=1, offset=0))
+    return guards.mostly((numbers != np.round(numbers)) & (abs(numbers) < _MEASURABLE[1]), numbers, fewest=1, share=0.9)
+
+
+def _judge(network: Network, scene: Scene) -> str | None:
+    """Several bands must be out of range, over most of the scene's clear pixels."""
+    with naming(scene):
+        samples = {name: read_sample(asset, network) for name, asset in scene.assets.items()}
+    classes = samples.pop(SCL, None)
+    findings = []
+    for band, raw in samples.items():
+        clear = raw._replace(valid=raw.valid & _has_class(classes, CLEAR)) if classes else raw
+        values = guards.evidence(clear)
+        finding = None if guards.is_sliver(values) else guards.out_of_range(_BANDS[band], values)
+        if finding:
+            findings.append(finding)
+    return findings[0] if findings and len(findings) >= min(_FEWEST_BAD_BANDS, len(samples)) else None

@@ -1,5 +1,6 @@
 """What the optical and radar composites share: passes, and reading their scenes."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
@@ -8,8 +9,9 @@ from functools import cache
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from prestomap.stac.access import connections
+from prestomap.stac.access import reads_at_once
 from prestomap.stac.errors import ReadError
+from prestomap.stac.raster import PixelGrid
 from prestomap.stac.scene import Scene
 from prestomap.stac.settings import Network
 
@@ -17,6 +19,9 @@ T = TypeVar("T")
 
 # Half an orbit: scenes of one satellite that are closer than this belong to one pass.
 _ONE_PASS = timedelta(minutes=50)
+# While it is fetched and decoded, a window takes several times its own size.
+_LARGE_WINDOW_PIXELS = 1024**2
+_READS_OF_LARGE_WINDOWS = 4
 
 
 def group_passes(scenes: Iterable[Scene], epsg: int) -> list[list[Scene]]:
@@ -37,7 +42,7 @@ def naming(scene: Scene) -> Iterator[None]:
     try:
         yield
     except ReadError as error:
-        raise ReadError(f"item {scene.id}: {error}", error.status, scene.id) from None
+        raise type(error)(f"item {scene.id}: {error}", error.status, scene.id) from None
 
 
 class Readers:
@@ -62,6 +67,8 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def readers(scenes: Sequence[Scene], network: Network) -> closing[Readers]:
-    limits = (connections(asset, network) for scene in scenes for asset in scene.assets.values())
-    return closing(Readers(min(limits, default=1)))
+def readers(scenes: Sequence[Scene], grid: PixelGrid, network: Network) -> closing[Readers]:
+    threads = min((reads_at_once(asset, network) for scene in scenes for asset in scene.assets.values()), default=1)
+    if math.prod(grid.shape) * grid.factor**2 > _LARGE_WINDOW_PIXELS:
+        threads = min(threads, _READS_OF_LARGE_WINDOWS)
+    return closing(Readers(threads))

@@ -53,6 +53,8 @@ class WeatherSensor(Sensor):
     )
     has_own_grid = True
 
+    for_holes = "Heads learn without it. `weather: agera5` and `weather: arco-era5` reach almost to the present."
+
     @property
     def alternatives(self) -> str:
         return (

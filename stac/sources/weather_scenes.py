@@ -10,14 +10,14 @@ import rasterio
 import xarray as xr
 from numpy.typing import NDArray
 
-from prestomap.stac.access import http_url, is_local
+from prestomap.stac.access import first_byte, is_local
 from prestomap.stac.bands import WEATHER
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.footprint import WORLD
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
-from prestomap.stac.network import FIRST_BYTE, PatientSession
-from prestomap.stac.raster import with_dataset
+from prestomap.stac.network import PatientSession
+from prestomap.stac.opening import with_dataset
 from prestomap.stac.remote_zarr import open_zarr
 from prestomap.stac.scene import Asset, Axes, Scene
 from prestomap.stac.settings import AssetMap, Network, WeatherSource
@@ -161,7 +161,7 @@ def _exists(asset: Asset, month: Month, network: Network) -> bool:
     if is_local(asset.href):
         return Path(asset.href).is_file()
     with PatientSession(network) as session:
-        status = session.get(http_url(asset, network), headers=FIRST_BYTE).status_code
+        status = first_byte(asset, session).status_code
     # A bucket that cannot be listed answers 403 for a file that it lacks. That is believed only of recent months.
     if status == 404 or (status == 403 and Month.of(datetime.now(UTC)) - month <= _AGERA5_LAG_MONTHS):
         return False

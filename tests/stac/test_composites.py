@@ -63,7 +63,7 @@ def test_a_cloud_just_beyond_the_tile_is_buffered_into_it(tmp_path):
 def test_each_pixel_takes_the_source_pixel_under_its_centre(tmp_path, epsg, shift, size):
     x, y = transformer(32631, epsg).transform(*np.meshgrid(pixel_grid(7, 9).x, pixel_grid(7, 9).y))
     left, top = x.min() // 20 * 20 - 40 + shift, y.max() // 20 * 20 + 40 + shift
-    numbers = np.arange(1, 401).reshape(20, 20)
+    numbers = np.arange(2, 402).reshape(20, 20)
     expected = numbers[((top - y) // size).astype(int), ((x - left) // size).astype(int)] / 1e4
     assert_allclose(
         red([optical_item(tmp_path, "a", numbers, grid=(epsg, left, top, size))], 7, 9), expected, atol=1e-7
@@ -103,12 +103,12 @@ def test_hh_scenes_are_left_out(tmp_path):
 )
 def test_radar_in_other_units_stops_the_job(tmp_path, value, units, message):
     with pytest.raises(SourceError, match=f"sources.s1.*{message}.*came from odd"):
-        scenes.decibels([radar_item(tmp_path, "odd", [value] * 20)], 20, units=units)
+        scenes.decibels([radar_item(tmp_path, name, [value] * 20) for name in ("odd", "too")], 20, units=units)
 
 
 def test_reflectance_left_unscaled_stops_the_job(tmp_path):
     with pytest.raises(SourceError, match=r"sources\.s2: B02 is about 900"):
-        red([optical_item(tmp_path, "a", [900] * 20)], 20, scale=1)
+        red([optical_item(tmp_path, name, [900] * 20) for name in "ab"], 20, scale=1)
 
 
 @pytest.mark.parametrize(("latitude", "widening"), [(1, 1), (51, 1.5), (75, 3)])

@@ -7,14 +7,12 @@ import shapely
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import gaussian_filter
 
-from prestomap.stac import coarse
+from prestomap.stac import coarse, parts
 from prestomap.stac.bands import OPTICAL
-from prestomap.stac.months import Month
 from prestomap.stac.raster import PixelGrid, transformer
 from prestomap.stac.scene import Asset
-from prestomap.stac.sensor import CompositeRequest
 from prestomap.stac.settings import LandcoverSource, OpticalSource, RadarSource, TerrainSource
-from tests.support.scenes import EPSG, NETWORK, composite, item, scenes_of, write_raster
+from tests.support.scenes import EPSG, NETWORK, composite, item, write_raster
 from tests.support.servers import file_reply, serve
 
 # A corner of the grid at every resolution, and the side of the ground that most tests use, in 10 m pixels.
@@ -131,7 +129,7 @@ def test_an_overview_is_scaled_as_its_file_declares(tmp_path):
     [(30, "linear", ()), (20, "linear", (2, 4)), (60, "linear", (2, 4)), (30, "dB", (2, 4)), (60, "dB", (2, 4))],
 )
 def test_radar_is_averaged_as_power(tmp_path, resolution, units, overviews):
-    power = np.random.default_rng(0).exponential(0.1, (SIDE, SIDE))
+    power = 0.001 + np.random.default_rng(0).exponential(0.1, (SIDE, SIDE))
     scene = radar_item(tmp_path, power if units == "linear" else 10 * np.log10(power), overviews=overviews)
     found = composite(RadarSource(units=units), [scene], grid(resolution))
     assert_allclose(found["VV"], 10 * np.log10(blocks(power, resolution).mean(-1)), atol=1e-3)
@@ -202,15 +200,16 @@ def assorted_sources(folder, epsg):
 
 @RESOLUTIONS
 @pytest.mark.parametrize("epsg", [EPSG, 32630])
-def test_values_do_not_depend_on_the_window_or_on_its_parts(tmp_path, resolution, epsg):
+def test_values_do_not_depend_on_the_window_or_on_its_parts(tmp_path, resolution, epsg, monkeypatch):
     whole = grid(resolution)
     window = PixelGrid(EPSG, whole.x[5:10], whole.y[1:8], resolution)
     for source, feature in assorted_sources(tmp_path, epsg):
         expected = composite(source, [feature], whole)
         in_window = composite(source, [feature], window)
-        directions = {"ascending": np.ones(whole.shape, bool)}
-        request = CompositeRequest(source, scenes_of([feature], source), Month(2020, 6), whole, NETWORK, directions)
-        in_parts = coarse.in_parts(request, source.sensor.composite, part_pixels=54)
+        with monkeypatch.context() as patch:
+            patch.setattr(parts, "_SMALLEST_SIDE", 54)
+            patch.setattr(parts, "_SCENES_OF_A_WHOLE_WINDOW", 0)
+            in_parts = composite(source, [feature], whole)
         for name, values in expected.items():
             assert np.isfinite(values).mean() > 0.2
             assert_array_equal(in_window[name], values[1:8, 5:10])

@@ -147,7 +147,7 @@ def test_a_built_in_providers_files_are_not_asked_for():
     assert [request.method for request in server.requests] == ["GET"]
 
 
-def test_a_private_bucket_is_asked_with_the_signature_that_botocore_makes(monkeypatch):
+def test_a_private_bucket_is_asked_in_its_own_region_with_a_signature_of_what_is_sent(monkeypatch):
     def respond(request):
         if "/eu-west-1/" not in request.headers["Authorization"]:
             return Reply(status=400, headers={"x-amz-bucket-region": "eu-west-1"})
@@ -160,7 +160,7 @@ def test_a_private_bucket_is_asked_with_the_signature_that_botocore_makes(monkey
         assert asset_stamp(asset_at("s3://bucket/my masks/a+b.tif"), NETWORK)
 
     sent = server.requests[-1]
-    amazon_headers = {name: value for name, value in sent.headers.items() if name.startswith("x-amz")}
+    amazon_headers = {name: value for name, value in sent.headers.items() if name.lower().startswith("x-amz")}
     expected = AWSRequest(sent.method, f"{server.url}/bucket/my%20masks/a%2Bb.tif", amazon_headers)
     expected.context["timestamp"] = sent.headers["x-amz-date"]
     signer = S3SigV4Auth(Credentials("mine", "hush", "t"), "s3", "eu-west-1")

@@ -5,10 +5,13 @@ import re
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+_PIECE = 32_768
 
 
 @dataclass
@@ -22,13 +25,18 @@ class Request:
 
 @dataclass
 class Reply:
-    """`cut` drops the connection halfway through the body, after `stall` seconds of silence."""
+    """`cut` drops the connection halfway through the body, after `stall` seconds of silence.
+
+    `link` is given the size of each piece of the body before it is sent, and `done` is called after the last.
+    """
 
     body: object = b""
     status: int = 200
     headers: dict = field(default_factory=dict)
     cut: bool = False
     stall: float = 0
+    link: Callable[[int], object] = lambda size: None
+    done: Callable[[], object] = lambda: None
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -37,18 +45,28 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         url, size = urlsplit(self.path), int(self.headers.get("Content-Length") or 0)
-        body = json.loads(self.rfile.read(size)) if size else None
+        body = self.rfile.read(size) or None
+        if body and "json" in self.headers.get("Content-Type", ""):
+            body = json.loads(body)
         request = Request(self.command, unquote(url.path), dict(parse_qsl(url.query)), self.headers, body)
         self.server.requests.append(request)
         reply = self.server.respond(request)
         content = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
+        body = b"" if self.command == "HEAD" else content[: len(content) // 2] if reply.cut else content
+        pieces = [body[start : start + _PIECE] for start in range(0, len(body), _PIECE)]
         with suppress(OSError):
             self.send_response(reply.status)
             for name, value in {"Content-Length": len(content), **reply.headers}.items():
                 self.send_header(name, str(value))
+            if not pieces:
+                reply.done()
             self.end_headers()
-            if self.command != "HEAD":
-                self.wfile.write(content[: len(content) // 2] if reply.cut else content)
+            for piece in pieces:
+                reply.link(len(piece))
+                if piece is pieces[-1]:  # Before the client can know it.
+                    reply.done()
+                self.wfile.write(piece)
+        reply.done()
         time.sleep(reply.stall)
         self.close_connection |= reply.cut
 
@@ -81,12 +99,17 @@ def serve(respond):
 def file_reply(path, request):
     if not path.is_file():
         return Reply(status=404)
-    content = path.read_bytes()
-    if not (wanted := re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("Range", ""))):
-        return Reply(content, headers={"Accept-Ranges": "bytes"})
-    first = int(wanted[1]) if wanted[1] else len(content) - int(wanted[2])
-    last = min(int(wanted[2]), len(content) - 1) if wanted[1] and wanted[2] else len(content) - 1
-    return Reply(content[first : last + 1], 206, {"Content-Range": f"bytes {first}-{last}/{len(content)}"})
+    wanted = re.fullmatch(r"bytes=(\d*)-(\d*)", request.headers.get("Range", ""))
+    if not wanted:
+        return Reply(path.read_bytes(), headers={"Accept-Ranges": "bytes"})
+    size = path.stat().st_size
+    first = int(wanted[1]) if wanted[1] else size - int(wanted[2])
+    last = min(int(wanted[2]), size - 1) if wanted[1] and wanted[2] else size - 1
+    if first > last:
+        return Reply(status=416)
+    with path.open("rb") as file:
+        file.seek(first)
+        return Reply(file.read(last + 1 - first), 206, {"Content-Range": f"bytes {first}-{last}/{size}"})
 
 
 def serve_folder(folder):

@@ -29,8 +29,9 @@ from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.output import Output
 from prestomap.stac.bands import OPTICAL, SCL
+from prestomap.stac.errors import ReadError
 from prestomap.stac.settings import Network, OpticalSource
-from prestomap.stac.sources.optical import NOT_CLEAR
+from prestomap.stac.sources.optical import CLEAR
 
 _DELAY = 0.05
 
@@ -84,8 +85,11 @@ class _MonthTask(Task[Network, Any]):
         return str(self.composites[0])
 
     def run(self, shared: Network) -> Any:
-        numbers = [tile["B11"] for tile in make_together(self.composites, shared)]
-        return np.where(numbers[0] == 65535, np.nan, numbers[0] / 1e4)
+        first, *_ = make_together(self.composites, shared)
+        if isinstance(first, ReadError):
+            raise first
+        numbers = first.packed["B11"]
+        return np.where(numbers == 65535, np.nan, numbers / 1e4)
 
 
 def _composite(cube: Cube) -> Any:
@@ -116,7 +120,7 @@ def _odc(folder: Path, cores: int) -> Any:
             items, [*OPTICAL, SCL], crs="EPSG:32631", resolution=10, chunks={"x": 2048, "y": 2048}, stac_cfg=types
         )
         bands = scenes[list(OPTICAL)]
-        clear = bands.astype("float32").where(~scenes[SCL].isin(NOT_CLEAR) & (bands > 0))
+        clear = bands.astype("float32").where(scenes[SCL].isin(CLEAR) & (bands > 0))
         return (
             ((clear.resample(time="MS").median() - 1000) / 1e4).clip(0).compute(scheduler="threads", num_workers=cores)
         )

@@ -39,7 +39,8 @@ class PixelMethod(Method):
 
     def check_scenes(self, cube: Cube) -> None:
         for name, head in self._borrowed.items():
-            borrowed.check_directions(name, head, set(cube.scenes.directions.values()))
+            in_use = {direction for choice in cube.scenes.directions.values() for direction in choice.in_use}
+            borrowed.check_directions(name, head, in_use)
 
     def fit(self, cube: Cube) -> Sequence[FittedMap]:
         run = cube.run

@@ -89,6 +89,7 @@ def _source(source: Source, findings: Findings) -> dict[str, Any]:
         "name": sensor.title[0].upper() + sensor.title[1:],
         "credit": sensor.credit,
         "origin": _without_folders(findings.origin),
+        "lacks": findings.lacks,
         "unit": "month" if sensor.has_own_grid else "scene",
     }
 
