@@ -1,35 +1,30 @@
 """Monthly mean temperature in K and precipitation in m/day, on the source's own grid."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
-import xarray as xr
 from numpy.typing import NDArray
 
 from prestomap.stac.bands import WEATHER
-from prestomap.stac.errors import ReadError, SourceError
+from prestomap.stac.errors import SourceError
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
 from prestomap.stac.providers import DEFAULT, ERA5_PDS_LAST_MONTH
 from prestomap.stac.raster import PixelGrid, Pixels, read_nearest, transformer
-from prestomap.stac.remote_zarr import open_zarr
-from prestomap.stac.scene import Asset, Axes, Inventory, Scene
+from prestomap.stac.scene import Axes, Inventory, Scene
 from prestomap.stac.search import EXCLUDED, Listing, Search
 from prestomap.stac.sensor import CompositeRequest, Sensor, ValidRange, Variable
 from prestomap.stac.settings import Network, WeatherSource
-from prestomap.stac.sources import cf, guards, weather_scenes
+from prestomap.stac.sources import guards, weather_agera5, weather_scenes
 from prestomap.stac.sources.passes import naming
 from prestomap.stac.sources.weather_grid import around, near, nearest_index
+from prestomap.stac.sources.weather_steps import Steps, read_steps
 
 # A cell with less of the month than this is masked.
 LEAST_COVERAGE = 0.8
-_VALUES_PER_READ = 2**24
-_SAME_CELL_DEGREES = 1e-3
-
-
 _REMEDY = "Give its true `units` under `assets`."
 
 
@@ -74,10 +69,10 @@ class WeatherSensor(Sensor):
         if form == "catalog":
             return _find_in_catalog(source, search)
         if form == "pattern":
-            scenes, axes = weather_scenes.from_pattern(location, source, search.months, search.network)
+            scenes, axes = weather_agera5.from_pattern(location, source, search.months, search.network)
         else:
             store = weather_scenes.WeatherStore("zarr", asset_at(location), WEATHER)
-            scenes, axes = weather_scenes.from_zarr([store], source, search.months, search.network)
+            scenes, axes = weather_scenes.from_zarr([store], search)
         left_out = {scene.id: EXCLUDED for scene in scenes if scene.id in source.exclude}
         scenes = [scene for scene in scenes if scene.id not in left_out]
         return search.inventory(Listing(location), scenes, left_out, axes)
@@ -114,7 +109,7 @@ def _find_in_catalog(source: WeatherSource, search: Search) -> Inventory:
     stores = weather_scenes.stores_of([item for item in listing.items if item.id not in left_out], source)
     if listing.items and not (stores or left_out or listing.unreadable):
         raise SourceError(f"The items of {listing.origin} have no Zarr asset.")
-    scenes, axes = weather_scenes.from_zarr(stores, source, search.months, search.network)
+    scenes, axes = weather_scenes.from_zarr(stores, search)
     return search.inventory(listing, scenes, left_out, axes)
 
 
@@ -136,7 +131,7 @@ def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], netw
     notes = []
     for variable in WEATHER:
         variable_scenes = [scene for scene in scenes if variable in scene.assets]
-        total, days = _sum_over_days(variable_scenes, variable, month, grid, network)
+        total, days = _sum_over_days(variable_scenes, variable, grid, network)
         enough = days >= LEAST_COVERAGE * month.days
         fields[variable] = np.where(enough, total / np.where(enough, days, 1), np.nan).astype(np.float32)
         guards.check_ranges(SENSOR, {variable: fields[variable]}, variable_scenes, fewest=1)
@@ -148,88 +143,47 @@ def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], netw
                 )
         elif variable_scenes:
             notes.append(f"{month} has {variable} for only {days.max():.3g} of {month.days} days, so it is masked")
+        elif scenes:
+            notes.append(f"{month} has no {variable}, so it is masked")
 
     area_fields = []
     for latitude, longitude in zip(latitudes, longitudes, strict=True):
         cells = np.ix_(nearest_index(grid.y, latitude), nearest_index(grid.x, longitude))
         area_fields.append({variable: field[cells] for variable, field in fields.items()})
+
+    clipped_cells = sum(weather_agera5.count_clipped(area["total_precipitation"], scenes) for area in area_fields)
+    if clipped_cells:
+        notes.append(
+            f"{month} has total_precipitation at AgERA5's limit of 655 mm a month in {clipped_cells} of the cells "
+            "in or near the region, so more rain fell there than the cube holds. `weather: arco-era5` has no such limit"
+        )
     return MonthlyWeather(area_fields, notes)
 
 
 def _sum_over_days(
-    scenes: Sequence[Scene], variable: str, month: Month, grid: PixelGrid, network: Network
+    scenes: Sequence[Scene], variable: str, grid: PixelGrid, network: Network
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """For each cell, the sum of its values times the days that each covers, and the sum of those days."""
     total = np.zeros(grid.shape)
     days = np.zeros(grid.shape)
     counted: set[np.datetime64] = set()
     for scene in scenes:
-        step_days = scene.step_days or 0
-        # Unwritten chunks of a store whose fill value is 0 must not become a temperature.
-        is_kelvin = variable == "temperature_2m" and scene.assets[variable].offset == 0
         with naming(scene):
-            for values in _read_steps(scene, variable, month, grid, network, counted):
-                known = values > 0 if is_kelvin else np.isfinite(values)
-                total += np.where(known, values, 0).sum(0, dtype=np.float64) * step_days
-                days += known.sum(0) * step_days
+            for steps in _steps(scene, variable, grid, network, counted):
+                known = np.isfinite(steps.values)
+                step_days = steps.days[:, None, None]
+                total += (np.where(known, steps.values, 0) * step_days).sum(0)
+                days += (known * step_days).sum(0)
     return total, days
 
 
-def _read_steps(
-    scene: Scene, variable: str, month: Month, grid: PixelGrid, network: Network, counted: set[np.datetime64]
-) -> Iterator[NDArray[Any]]:
-    """Blocks of (time, y, x) in physical units, without the times in `counted`, to which it adds these."""
+def _steps(
+    scene: Scene, variable: str, grid: PixelGrid, network: Network, counted: set[np.datetime64]
+) -> Iterable[Steps]:
     asset = scene.assets[variable]
-    if asset.variable is None:
-        yield read_nearest(asset, grid, network)[None]
-        return
-    array = cf.standard_axes(open_zarr(asset, network)[asset.variable])
-    rows, columns = _cell_indices(array, grid, scene)
-
-    times, first_steps = np.unique(array.time.values, return_index=True)
-    in_month = times.astype("datetime64[M]") == np.datetime64(str(month))
-    wanted = in_month & ~np.isin(times, list(counted))
-    counted.update(times[wanted])
-    steps = first_steps[wanted]
-
-    steps_per_read = max(1, _VALUES_PER_READ // (len(rows) * len(columns)))
-    for start in range(0, len(steps), steps_per_read):
-        stored = _load(array, asset, time=steps[start : start + steps_per_read], latitude=rows, longitude=columns)
-        if variable == "total_precipitation" and _runs_up_daily(stored, scene.step_days or 1):
-            finding = "precipitation adds up through each day, as in ERA5-Land. Use hourly or daily amounts."
-            raise guards.implausible(SENSOR, [scene], finding)
-        yield np.where(stored == asset.nodata, np.nan, stored) * (asset.scale or 1) + (asset.offset or 0)
-
-
-def _cell_indices(array: xr.DataArray, grid: PixelGrid, scene: Scene) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The array's row for each of the grid's latitudes, and its column for each longitude."""
-    latitude = array.latitude.values
-    longitude = near(array.longitude.values.astype(np.float64), 0)
-    # 180 east and 180 west are one meridian.
-    three_turns = np.concatenate([longitude, longitude - 360, longitude + 360])
-    rows = nearest_index(latitude, grid.y)
-    columns = nearest_index(three_turns, grid.x)
-    mismatch = max(abs(latitude[rows] - grid.y).max(), abs(three_turns[columns] - grid.x).max())
-    if mismatch > _SAME_CELL_DEGREES:
-        raise SourceError(
-            f"sources.weather: {scene.id} is on another grid than the other items. Use one grid, or exclude it."
-        )
-    return rows, columns % len(longitude)
-
-
-def _load(array: xr.DataArray, asset: Asset, **indices: NDArray[np.intp]) -> NDArray[Any]:
-    try:
-        return array.isel(indices).values
-    except (OSError, RuntimeError, ValueError) as error:  # What codecs raise for a damaged chunk.
-        raise ReadError(f"{asset.href} cannot be read: {error}") from None
-
-
-def _runs_up_daily(stored: NDArray[Any], step_days: float) -> bool:
-    """Whether hourly values rise often and fall at one hour of the day. Their mean would be twelve times too high."""
-    if not np.isclose(step_days, 1 / 24):
-        return False
-    changes = np.diff(stored, axis=0)
-    noise = 0.001 * np.nanmax(stored, initial=0)
-    falling_hours = np.flatnonzero((changes < -noise).any(axis=(1, 2))) % 24
-    rising_hours = np.flatnonzero((changes > noise).any(axis=(1, 2))) % 24
-    return len(set(falling_hours)) == 1 and len(set(rising_hours)) > 12
+    if asset.variable:
+        return read_steps(scene, variable, grid, network, counted)
+    values = read_nearest(asset, grid, network)
+    if variable == "temperature_2m" and asset.offset == 0:
+        values = np.where(values > 0, values, np.nan)
+    return [Steps(values[None], np.array([scene.month.days], np.float64))]

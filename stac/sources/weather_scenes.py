@@ -1,34 +1,28 @@
-"""Weather sources as scenes: one for each store, variable and month, with its conversion to K or m/day."""
+"""Zarr stores of weather as scenes: one for each store, variable and month, with its conversion to K or m/day."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
-import rasterio
-import xarray as xr
-from numpy.typing import NDArray
 
-from prestomap.stac.access import first_byte, is_local
 from prestomap.stac.bands import WEATHER
-from prestomap.stac.errors import ReadError, SourceError
+from prestomap.stac.errors import SourceError
 from prestomap.stac.footprint import WORLD
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
-from prestomap.stac.network import PatientSession
-from prestomap.stac.opening import with_dataset
+from prestomap.stac.providers import provider_at
 from prestomap.stac.remote_zarr import open_zarr
 from prestomap.stac.scene import Asset, Axes, Scene
-from prestomap.stac.settings import AssetMap, Network, WeatherSource
-from prestomap.stac.sources import cf
+from prestomap.stac.search import Search
+from prestomap.stac.settings import AssetMap, Source, WeatherSource
+from prestomap.stac.sources import cf, rain_survey
+from prestomap.stac.sources.running_totals import Pattern
+from prestomap.stac.sources.weather_array import WeatherArray
 
 ScenesAndAxes = tuple[list[Scene], Axes | None]
 
-# AgERA5's files: each one's name, and its numbers in hundredths of this unit.
-_AGERA5 = {"temperature_2m": ("temperature-mean", "K"), "total_precipitation": ("precipitation-flux", "mm/month")}
-_AGERA5_NODATA = 65535
-_AGERA5_LAG_MONTHS = 2
+_RAIN = "total_precipitation"
+_STATE_UNITS = "Under `assets: {total_precipitation: {units: ...}}`, state"
 
 
 class WeatherStore(NamedTuple):
@@ -45,7 +39,7 @@ def stores_of(items: Sequence[Item], source: WeatherSource) -> list[WeatherStore
     for item in items:
         variables_by_key: dict[str, tuple[str, ...]] = {}
         for variable in WEATHER:
-            key = item.find([_mapping(source, variable).name or "", *cf.NAMES[variable]])
+            key = item.find([mapping_of(source, variable).name or "", *cf.NAMES[variable]])
             if key:
                 variables_by_key[key] = (*variables_by_key.get(key, ()), variable)
         # Where keys name the variables, the other assets are other things, such as the hourly maximum temperature.
@@ -58,60 +52,37 @@ def stores_of(items: Sequence[Item], source: WeatherSource) -> list[WeatherStore
     return stores
 
 
-def from_zarr(
-    stores: Sequence[WeatherStore], source: WeatherSource, months: Sequence[Month], network: Network
-) -> ScenesAndAxes:
-    scenes: list[Scene] = []
-    axes = None
-    present = set()
-    for store in stores:
-        dataset = open_zarr(store.asset, network)
-        for variable in store.variables:
-            mapping = _mapping(source, variable)
-            array_name = mapping.variable or cf.find_variable(dataset, variable)
-            if array_name not in dataset.data_vars:
-                continue
-            array = cf.standard_axes(dataset[array_name])
-            present.add(variable)
-            axes = axes or Axes(latitude=tuple(array.latitude.values), longitude=tuple(array.longitude.values))
-            asset = store.asset.model_copy(update={"variable": array_name, "nodata": mapping.nodata})
-            times = _written_times(array, dataset)
-            scenes += _monthly_scenes(store.scene_id, asset, variable, mapping, array, times, months)
-    absent = [variable for variable in WEATHER if variable not in present]
+class _Field(NamedTuple):
+    """One variable of one store."""
+
+    scene_id: str
+    variable: str
+    array: WeatherArray
+    mapping: AssetMap
+
+    @property
+    def units(self) -> str | None:
+        return self.mapping.units or self.array.attributes.get("units")
+
+
+def from_zarr(stores: Sequence[WeatherStore], search: Search) -> ScenesAndAxes:
+    fields = [field for store in stores for field in _fields(store, search)]
+    absent = [variable for variable in WEATHER if all(field.variable != variable for field in fields)]
     if stores and absent:
         raise SourceError(
             f"{stores[0].asset.href} has no {absent[0]}. "
             f"Name its array with `assets: {{{absent[0]}: {{variable: NAME}}}}`."
         )
-    return scenes, axes
+    pattern = _rain_pattern(fields, search)
+    scenes = [scene for field in fields for scene in _monthly_scenes(field, pattern, search.months)]
+    return scenes, fields[0].array.axes if fields else None
 
 
-def from_pattern(pattern: str, source: WeatherSource, months: Sequence[Month], network: Network) -> ScenesAndAxes:
-    """Monthly AgERA5 GeoTIFFs. A month whose file is not there is a month that the source lacks."""
-    scenes = []
-    for month in months:
-        for variable, (band, units) in _AGERA5.items():
-            mapping = _mapping(source, variable)
-            scale, offset = cf.conversion(variable, mapping.units or units, month.days)
-            asset = asset_at(
-                pattern.replace("{month}", str(month)).replace("{band}", mapping.name or band),
-                scale=(mapping.scale or 0.01) * scale,
-                offset=(mapping.offset or 0) * scale + offset,
-                nodata=_AGERA5_NODATA if mapping.nodata is None else mapping.nodata,
-            )
-            if _exists(asset, month, network):
-                scenes.append(_scene(f"agera5-{month}", month, variable, asset, month.days, ""))
-    if not scenes:
-        return [], None
-    (first_asset,) = scenes[0].assets.values()
-    return scenes, with_dataset(first_asset, network, _raster_axes)
-
-
-def _mapping(source: WeatherSource, variable: str) -> AssetMap:
+def mapping_of(source: Source, variable: str) -> AssetMap:
     return source.mapping(variable) or AssetMap()
 
 
-def _scene(scene_id: str, month: Month, variable: str, asset: Asset, step_days: float, revision: str) -> Scene:
+def weather_scene(scene_id: str, month: Month, variable: str, asset: Asset, step_days: float, revision: str) -> Scene:
     return Scene(
         id=scene_id,
         time=month.start,
@@ -122,59 +93,100 @@ def _scene(scene_id: str, month: Month, variable: str, asset: Asset, step_days: 
     )
 
 
-def _written_times(array: xr.DataArray, dataset: xr.Dataset) -> NDArray[np.datetime64]:
-    """The time stamps that hold data. ARCO-ERA5's axis runs far beyond them, and attributes say where they end."""
-    times: NDArray[np.datetime64] = array.time.values
-    stop = dataset.attrs.get("valid_time_stop_era5t") or dataset.attrs.get("valid_time_stop")
-    if stop:
-        times = times[times < np.datetime64(stop, "D") + 1]
-    start = dataset.attrs.get("valid_time_start")
-    if start:
-        times = times[times >= np.datetime64(start, "D")]
-    return times
+def _fields(store: WeatherStore, search: Search) -> Iterator[_Field]:
+    dataset = open_zarr(store.asset, search.network)
+    for variable in store.variables:
+        mapping = mapping_of(search.source, variable)
+        array_name = mapping.variable or cf.find_variable(dataset, variable)
+        if array_name in dataset.data_vars:
+            asset = store.asset.model_copy(update={"variable": array_name, "nodata": mapping.nodata})
+            yield _Field(store.scene_id, variable, WeatherArray(dataset, asset), mapping)
 
 
-def _monthly_scenes(
-    scene_id: str,
-    asset: Asset,
-    variable: str,
-    mapping: AssetMap,
-    array: xr.DataArray,
-    times: NDArray[np.datetime64],
-    months: Sequence[Month],
-) -> Iterator[Scene]:
-    intervals = np.diff(np.unique(array.time.values)) / np.timedelta64(1, "D")
-    if len(intervals) == 0:
-        raise SourceError(f"{asset.href} has a single time, so its interval is unknown. Use an hourly or daily store.")
-    interval = float(np.median(intervals))
-    month_of_time = times.astype("datetime64[M]")
+def _rain_pattern(fields: Sequence[_Field], search: Search) -> Pattern:
+    """Whether the rain of the stores with several values a day adds up. That of the built-in providers does not."""
+    location = search.source.location
+    if location is None or provider_at(location):
+        return Pattern.AMOUNTS
+    rains = []
+    for field in fields:
+        step_days = field.array.interval_days
+        if field.variable == _RAIN and step_days < 1 and not cf.is_running_total(field.units):
+            metres = cf.depth_in_metres(field.units) or cf.conversion(_RAIN, field.units, step_days)[0] * step_days
+            scale = (field.mapping.scale or 1) * metres
+            offset = (field.mapping.offset or 0) * metres
+            rains.append(rain_survey.Rain(field.array, scale, offset))
+    return rain_survey.survey(rains, search)
+
+
+def _holds_running_totals(field: _Field, pattern: Pattern) -> bool:
+    """Raises where that cannot be told, or they cannot be read."""
+    interval_days = field.array.interval_days
+    if field.variable != _RAIN or interval_days > 1:
+        return False
+    if cf.is_running_total(field.units):
+        return True
+    if interval_days == 1:
+        return False
+    is_depth = cf.depth_in_metres(field.units) is not None
+    rain = f"The precipitation `{field.array.name}`"
+    if pattern is Pattern.OTHER_TOTALS:
+        raise SourceError(
+            f"{rain} holds running totals that do not start again after each 00:00 UTC, as ERA5-Land's do. "
+            "Write a store with the amount of each step."
+        )
+    if pattern is Pattern.DAILY_TOTALS and not is_depth:
+        raise SourceError(
+            f"{rain} holds running totals, as in ERA5-Land, so its units cannot be `{field.units}`. "
+            f"{_STATE_UNITS} a depth, as in `{cf.RUNNING_TOTAL}`."
+        )
+    if pattern is Pattern.UNCLEAR and is_depth:
+        raise SourceError(
+            f"{rain} has too little rain to tell running totals from the amounts of single steps. {_STATE_UNITS} "
+            f"`{field.units} since midnight` for ERA5-Land, or `{field.units}/hour` for ERA5."
+        )
+    return pattern is Pattern.DAILY_TOTALS
+
+
+def _check_values_cover_their_days(field: _Field) -> None:
+    """Refuse daily or monthly values that say that they are extremes, or the rain of only a part of the day."""
+    array = field.array
+    if array.interval_days < 1:
+        return
+    method = cf.time_method(array.attributes)
+    if method in ("maximum", "minimum") and not field.mapping.variable:
+        raise SourceError(
+            f"`{array.name}` holds the {method} of each interval, and {field.variable} is a mean. "
+            f"Name another array with `assets: {{{field.variable}: {{variable: NAME}}}}`."
+        )
+    is_stored_depth = cf.depth_in_metres(field.units) is not None and not field.mapping.units
+    if array.interval_days == 1 and is_stored_depth and method != "sum":
+        time_of_day = array.times - array.times.astype("datetime64[D]")
+        is_one_hour_of_era5 = array.attributes.get("GRIB_stepType") == "accum" and time_of_day.all()
+        if method in ("mean", "point") or is_one_hour_of_era5:
+            raise cf.unclear_depth(str(field.units), 1)
+
+
+def _monthly_scenes(field: _Field, pattern: Pattern, months: Sequence[Month]) -> Iterator[Scene]:
+    array = field.array
+    mapping = field.mapping
+    _check_values_cover_their_days(field)
+    holds_totals = _holds_running_totals(field, pattern)
+    month_of_time = array.written_times.astype("datetime64[M]")
     for month in months:
         count = np.count_nonzero(month_of_time == np.datetime64(str(month)))
-        if count:
-            step_days = month.days if interval >= 28 else interval
-            scale, offset = cf.conversion(variable, mapping.units or array.attrs.get("units"), step_days)
-            scaling = {"scale": (mapping.scale or 1) * scale, "offset": (mapping.offset or 0) * scale + offset}
-            yield _scene(scene_id, month, variable, asset.model_copy(update=scaling), step_days, f"{count} steps")
-
-
-def _exists(asset: Asset, month: Month, network: Network) -> bool:
-    if is_local(asset.href):
-        return Path(asset.href).is_file()
-    with PatientSession(network) as session:
-        status = first_byte(asset, session).status_code
-    # A bucket that cannot be listed answers 403 for a file that it lacks. That is believed only of recent months.
-    if status == 404 or (status == 403 and Month.of(datetime.now(UTC)) - month <= _AGERA5_LAG_MONTHS):
-        return False
-    if status not in (200, 206):
-        raise ReadError(f"{asset.href} answered HTTP {status}", status)
-    return True
-
-
-def _raster_axes(dataset: rasterio.DatasetReader) -> Axes:
-    if not dataset.crs.is_geographic:
-        raise SourceError(f"The weather files are in {dataset.crs}. They must be in longitude and latitude.")
-    across, _, left, _, down, top = dataset.transform[:6]
-    return Axes(
-        latitude=tuple(top + down * (np.arange(dataset.height) + 0.5)),
-        longitude=tuple(left + across * (np.arange(dataset.width) + 0.5)),
-    )
+        if not count:
+            continue
+        step_days = array.step_days(month)
+        if holds_totals:
+            scale = cast(float, cf.depth_in_metres(field.units))
+            offset = 0.0
+        else:
+            scale, offset = cf.conversion(field.variable, field.units, step_days)
+        reading = {
+            "scale": (mapping.scale or 1) * scale,
+            "offset": (mapping.offset or 0) * scale + offset,
+            "units": cf.RUNNING_TOTAL if holds_totals else None,
+        }
+        asset = array.asset.model_copy(update=reading)
+        yield weather_scene(field.scene_id, month, field.variable, asset, step_days, f"{count} steps")
