@@ -113,11 +113,11 @@ def _check_pattern(samples: list[Changes], holds_totals: bool, scene: Scene) -> 
     pattern = running_totals.judge(samples).pattern
     if holds_totals and pattern in (Pattern.AMOUNTS, Pattern.OTHER_TOTALS):
         finding = "is taken for running totals since 00:00 UTC, but is not such"
-    elif not holds_totals and pattern in (Pattern.DAILY_TOTALS, Pattern.OTHER_TOTALS):
+    elif not holds_totals and pattern is Pattern.DAILY_TOTALS:
         finding = "is taken for the amounts of single steps, but adds up as running totals"
     else:
         return
     raise SourceError(
         f"sources.weather: the precipitation of {scene.id} {finding} in {scene.month}. "
-        "Use a store that holds one kind throughout."
+        "If the next run says so too, use a store that holds one kind throughout."
     )
