@@ -25,6 +25,7 @@ from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import NAMES, Landscape
 from prestomap.pipeline.results.exporting import tiles
 from prestomap.stac.raster import transformer
+from tests.e2e.stac_schemas import validate_export
 from tests.support.browser import opened
 from tests.support.jobs import Farm, class_names, cli, read
 
@@ -215,6 +216,18 @@ def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, 
     assert all(Path(item.assets["model"].get_absolute_href()).exists() for item in items.values() if item is not sheet)
     assert pipeline.export(job, layers=["cover"]).written == 0
     assert pystac.Collection.from_file(result.collection).get_item(sheet.id).assets.keys() == sheet.assets.keys()
+
+
+@pytest.mark.parametrize("crs", [None, "EPSG:4326"])
+def test_exported_stac_is_valid_by_the_schemas_that_pystac_packages(job, tmp_path, crs):
+    folder = tmp_path if crs else None  # The usual folder has these files already.
+    items = validate_export(pipeline.export(job, folder, ["cover", "biomass", "embedding"], crs).collection)
+    assert {name.partition("_")[0] for name in items} == {
+        "merged4326" if crs else "utm31n",
+        "model-cover",
+        "model-biomass",
+        "encoder",
+    }
 
 
 def test_no_head_file_holds_a_labels_place(estate, job):

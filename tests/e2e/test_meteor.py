@@ -1,7 +1,5 @@
 """METEOR in jobs, on a synthetic forest with a lake and a planted clearing."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +9,7 @@ import xarray as xr
 from prestomap import pipeline
 from prestomap.models import MeteorWeights
 from prestomap.stac.raster import transformer
+from tests.e2e.stac_schemas import validate_export
 from tests.support import scenes
 from tests.support.chips import write_chip
 from tests.support.jobs import class_names, cli, read, write_job
@@ -123,10 +122,12 @@ def test_another_tile_size_gives_the_same_maps_and_a_rerun_does_nothing(forest, 
     assert pipeline.run(job).stages["map"]["made"] == 0
 
 
-def test_meteor_maps_are_exported_with_their_networks(mapped):
-    folder = pipeline.export(mapped / "job.yaml", layers=["lake"]).collection.removesuffix("collection.json")
-    with open(f"{folder}/model-lake/item.json") as file:  # noqa: PTH123
-        assert json.load(file)["properties"]["mlm:tasks"] == ["semantic-segmentation"]
+@pytest.mark.parametrize("crs", [None, "EPSG:4326"])
+def test_meteor_maps_are_exported_with_their_networks_as_valid_stac(mapped, tmp_path, crs):
+    layers = ["lake", "chips", "found", "found_score"]
+    items = validate_export(pipeline.export(mapped / "job.yaml", tmp_path, layers, crs).collection)
+    tasks = [items[f"model-{name}"]["properties"]["mlm:tasks"] for name in ("lake", "chips", "found")]
+    assert tasks == [["semantic-segmentation"], ["classification"], ["semantic-segmentation"]]
 
 
 @pytest.mark.slow
