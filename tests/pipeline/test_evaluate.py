@@ -94,7 +94,8 @@ def test_cropharvest(tmp_path):
     assert result.scores == {"linear": 1, "presto-rf": 1}
 
 
-def test_treesatai(tmp_path):
+@pytest.mark.parametrize("label_folder", [".", "labels"])
+def test_treesatai(tmp_path, label_folder):
     rng = np.random.default_rng(0)
     shares = {}
     for index in range(40):
@@ -103,7 +104,8 @@ def test_treesatai(tmp_path):
         shares[name] = [["Quercus" if oak else "Pinus", 0.95], ["Pinus" if oak else "Quercus", 0.05]]
         write_chip(tmp_path / "s1/60m" / name, rng.normal(-15 + 6 * oak, 0.1, (3, 6, 6)))
         write_chip(tmp_path / "s2/60m" / name, rng.normal(1000 + 2000 * oak, 20, (12, 6, 6)))
-    (tmp_path / "TreeSatBA_v9_60m_multi_labels.json").write_text(json.dumps(shares))
+    (tmp_path / label_folder).mkdir(exist_ok=True)
+    (tmp_path / label_folder / "TreeSatBA_v9_60m_multi_labels.json").write_text(json.dumps(shares))
     (tmp_path / "train_filenames.lst").write_text("\n".join(list(shares)[:30]))
     (tmp_path / "test_filenames.lst").write_text("\n".join(list(shares)[30:]))
     assert min(on_generated("treesatai", tmp_path).scores.values()) > 0.9

@@ -52,6 +52,7 @@ _TREESAT = {
     "s2": _TreeSatSensor(("B02", "B03", "B04", "B08", "B05", "B06", "B07", "B8A", "B11", "B12"), 1e4, 0.5529),
 }
 _TREESAT_LEAST_SHARE = 0.07
+_TREESAT_LABELS = "TreeSatBA_v9_60m_multi_labels.json"
 
 _AGRI_CLASSES = (1, 4, 5, 6, 9, 12, 14, 16, 18, 19, 23, 28, 31, 34, 36)
 _AGRI_DAYS_OF_2017 = (
@@ -147,7 +148,10 @@ def _read_test(path: Path) -> _CropHarvestSamples:
 
 
 def treesatai(folder: Path) -> dict[str, Benchmark]:
-    shares = json.loads((folder / "TreeSatBA_v9_60m_multi_labels.json").read_bytes())
+    label_file = folder / _TREESAT_LABELS
+    if not label_file.exists():
+        label_file = folder / "labels" / _TREESAT_LABELS
+    shares = json.loads(label_file.read_bytes())
     training_files = (folder / "train_filenames.lst").read_text().split()
     test_files = (folder / "test_filenames.lst").read_text().split()
     files = training_files + test_files
