@@ -12,7 +12,8 @@ from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.item import asset_at
 from prestomap.stac.months import Month
 from prestomap.stac.network import PatientSession
-from prestomap.stac.raster import Pixels, with_dataset
+from prestomap.stac.opening import with_dataset
+from prestomap.stac.raster import Pixels
 from prestomap.stac.scene import Asset, Axes, Scene
 from prestomap.stac.settings import Network, WeatherSource
 from prestomap.stac.sources import cf
