@@ -85,6 +85,7 @@ def assess(
     legend: str | None = None,
     zones: str | Path | None = None,
     zone_column: str | None = None,
+    encoding: str | None = None,
     suggest: int | None = None,
     size: int = 500,
     seed: int = 0,
@@ -97,7 +98,7 @@ def assess(
     """
     from prestomap.pipeline.results.assessment.run import Request, assess_map
 
-    request = Request(reference, design, legend, zones, zone_column, suggest, size, seed, out)
+    request = Request(reference, design, legend, zones, zone_column, encoding, suggest, size, seed, out)
     with current_maps(as_job(job), as_stored) as maps:
         return assess_map(maps, maps.choose(name), request)
 

@@ -13,6 +13,8 @@ from prestomap.models.heads.estimators import Task
 from prestomap.models.heads.features import Features
 
 Priors = Literal["labels", "equal"] | Mapping[Any, float]
+# A head squares its targets in 32 bits, which end at 3.4e38.
+TOO_LARGE = 1e19
 
 
 def encode_targets(
@@ -29,6 +31,8 @@ def encode_targets(
     if has_infinity or (has_text and task != "classification"):
         raise ModelError(f"labels holds NaN or text, which a {task} cannot learn. Leave those samples out.")
     if task == "regression":
+        if np.abs(labels).max(initial=0) >= TOO_LARGE:
+            raise ModelError(f"labels holds {np.abs(labels).max():g}, which is too large to learn. Use a larger unit.")
         return (), labels[:, None].astype(np.float32)
     if task == "multilabel":
         return tuple(classes or map(str, range(labels.shape[1]))), (labels > 0).astype(np.float32)

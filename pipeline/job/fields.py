@@ -1,5 +1,6 @@
 """Kinds of value that several sections of the job file take."""
 
+import codecs
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -32,6 +33,20 @@ def _local(text: str) -> str:
     return text
 
 
+def known_encoding(name: str) -> str:
+    """Under the name that charset-normalizer has for it."""
+    from charset_normalizer.constant import IANA_SUPPORTED
+
+    try:
+        codec = codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        codec = None
+    for supported in IANA_SUPPORTED:
+        if codecs.lookup(supported).name == codec:
+            return supported
+    raise ValueError("this is no known encoding; give one such as utf-8, windows-1251 or gbk")
+
+
 AnyCase = BeforeValidator(lower)
 Text = Annotated[str, Field(min_length=1)]
 PathOrUrl = Annotated[Text, AfterValidator(check_url)]
@@ -41,7 +56,8 @@ Names = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 
 
 class VectorFile(Section):
-    """What may have to be said about a vector file: which layer, and its CRS if it does not say."""
+    """What may have to be said about a vector file: which layer, and its CRS and encoding if it does not say."""
 
     layer: str | None = None
     crs: str | None = None
+    encoding: Annotated[str, AfterValidator(known_encoding)] | None = None

@@ -2,17 +2,17 @@
 
 import json
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.job.yaml_file import read_yaml
 from prestomap.stac.privacy import public_site, redact
 
 JobLike = Job | str | Path
@@ -20,29 +20,7 @@ JobLike = Job | str | Path
 # The keys that lead to a value in the job file.
 _Location = tuple[int | str, ...]
 
-_LARGEST_BYTES = 1_000_000
 _LONGEST_QUOTED_VALUE = 200
-_NO_BREAK_SPACE = "\u00a0"
-
-
-class _Loader(yaml.SafeLoader):
-    """Leaves every value as the text that was typed, and refuses a repeated key.
-
-    YAML's own guesses would turn the class `no` into false and the code `010` into 8. The schema knows each type.
-    """
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
 
 
 def as_job(job: JobLike) -> Job:
@@ -52,7 +30,7 @@ def as_job(job: JobLike) -> Job:
 def load_job(path: str | Path) -> Job:
     """The job in a YAML file. Its relative paths start at the file's folder."""
     path = Path(path)
-    content = _read_yaml(path)
+    content = read_yaml(path)
     if not isinstance(content, dict):
         raise JobError(f"{path} holds no `key: value` lines. `prestomap init` writes an example.")
     try:
@@ -60,31 +38,6 @@ def load_job(path: str | Path) -> Job:
     except ValidationError as error:
         lines = [f"{path}: {explanation}" for explanation in _explain(error.errors())]
         raise JobError("\n".join(lines)) from None
-
-
-def _read_yaml(path: Path) -> Any:
-    try:
-        if path.stat().st_size > _LARGEST_BYTES:
-            raise JobError(f"{path} is larger than 1 MB, so it is no job file. `prestomap init` writes one.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise JobError(f"{path} cannot be read ({error.strerror}). `prestomap init` writes a job file.") from None
-    try:
-        return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{path}{line}: {_syntax_problem(error, content)}. Mend the YAML there.") from None
-    except yaml.YAMLError:
-        raise JobError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
-    problem = str(error.problem)
-    if "'\\t'" in problem:
-        problem = "a tab is used; indent with spaces"
-    if _NO_BREAK_SPACE.encode() in content:
-        problem += "; the file has no-break spaces, as copied text often does, so retype its spaces"
-    return problem
 
 
 def _explain(errors: list[ErrorDetails]) -> Iterator[str]:

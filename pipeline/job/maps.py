@@ -113,7 +113,8 @@ class Map(VectorFile):
             raise ValueError("`features: series` uses no encoder, so there is none to fine-tune; choose another `head`")
         if self.task != "classification" and self.priors != "labels":
             raise ValueError(f"`priors` are the shares of classes that exclude each other, which a {self.task} has not")
-        if self.task == "regression" and (self.smooth or any(self.classes.values())):
+        renames_a_value = any(new not in (None, old) for old, new in self.classes.items())
+        if self.task == "regression" and (self.smooth or renames_a_value):
             raise ValueError("a regression has no `smooth`, and its `classes` can only ignore values: `{-9999: null}`")
         return self
 

@@ -1,5 +1,6 @@
 """Every key of the job file. `docs/job-file.md` describes them for users."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -83,8 +84,8 @@ class Region(VectorFile):
     def _one_shape(self) -> Self:
         if (self.bbox is None) == (self.file is None):
             raise ValueError("give either `bbox: [west, south, east, north]` or `file: PATH`")
-        if self.bbox and (self.crs or self.layer):
-            raise ValueError("`crs` and `layer` describe a `file`; a `bbox` is always in degrees")
+        if self.bbox and (self.crs or self.layer or self.encoding):
+            raise ValueError("`crs`, `layer` and `encoding` describe a `file`; a `bbox` is always in degrees")
         return self
 
 
@@ -324,7 +325,9 @@ class Job(Section):
         """A path or URL from the job file, made absolute."""
         if "://" in written and not written.startswith("file://"):
             return written
-        return str((self._base / Path(written.removeprefix("file://")).expanduser()).resolve())
+        # Unlike `Path.expanduser`, this leaves a name such as `~$labels.xlsx` as it is.
+        path = os.path.expanduser(written.removeprefix("file://"))  # noqa: PTH111
+        return str((self._base / path).resolve())
 
     @property
     def sample_period(self) -> Period:

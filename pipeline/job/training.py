@@ -76,6 +76,6 @@ class Metatrain(Training):
     tasks: int = Field(default=16, ge=1, le=1024)
     step_size: float = Field(default=0.32, gt=0)
     learning_rate: float = Field(default=0.001, gt=0)
-    iterations: int = Field(default=40_000, ge=1)
+    iterations: int = Field(default=40_000, ge=1, le=10_000_000)
     cycle: int = Field(default=200, ge=1)
     validation: float = Field(default=0.25, gt=0, le=0.5)

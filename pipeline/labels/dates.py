@@ -1,19 +1,44 @@
-"""A column of dates as people write them."""
+"""A column of dates as people and programs write them."""
 
+import logging
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import geopandas as gpd
 import numpy as np
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.labels.tables import NOT_A_VALUE
+from prestomap.pipeline.labels.blanks import are_blank
 from prestomap.pipeline.labels.values import find_column
+
+log = logging.getLogger(__name__)
 
 _FIRST_YEAR = 1940
 _LAST_YEAR = 2200
-# Such as 03/04/2021, with the day and the month in either order.
-_YEAR_LAST = r"^(?P<first>\d\d?)[/.-](?P<second>\d\d?)[/.-]\d{2,4}\b"
+# Such as 03/04/2021 or 21-04-03, whose order the column must settle.
+_THREE_NUMBERS = (
+    r"^(?P<first>[0-9]{1,2})[/. -]+(?P<second>[0-9]{1,2})[/. -]+(?P<third>[0-9]{4}|[0-9]{1,2})(?:$|[\sT,.])"
+)
+# Without a year, pandas would take `today` or `10:30` for a date. It would also guess at the order of 210403.
+_HAS_YEAR = r"(?:^|[^0-9])(?:[0-9]{4}|[0-9]{8}|[0-9]{12}|[0-9]{14})(?:$|[^0-9])|[0-9].*[A-Za-z]{3}.*[0-9]{2}"
+_HAS_YEAR_AFTER_DAY = r"[A-Za-z]{3}.* [0-9]{1,2},? [0-9]{2}$"
+
+
+class _Count(NamedTuple):
+    """A date as a number. It is taken for one only from 1990 to 2050, where no other usual count can be meant."""
+
+    origin: str
+    unit: str
+    lowest: float
+    highest: float
+
+
+_COUNTS = (
+    _Count("1899-12-30", "D", 32_874, 54_789),  # Excel's serial dates.
+    _Count("1970-01-01", "ms", 631_152e6, 2_524_608e6),  # Earth Engine's times.
+)
 
 
 def label_dates(features: gpd.GeoDataFrame, column: str | None, path: Path) -> pd.Series:
@@ -21,40 +46,72 @@ def label_dates(features: gpd.GeoDataFrame, column: str | None, path: Path) -> p
     if column is None:
         return pd.Series(np.nan, features.index)
     cells = features[find_column(features, column, path)].dropna()
-    text = cells.astype(str).str.strip().str.removesuffix(".0")
-    text = text[~text.str.lower().isin(NOT_A_VALUE)].rename(column)
+    text = cells.astype(str).str.strip().str.replace(r"^([0-9]+)[.,]0+$", r"\1", regex=True)
+    text = text[~are_blank(text)].rename(column)
 
-    dates = _parse_dates(text, path)
-    is_only_a_year = text.str.fullmatch(r"\d{4}")
-    months_into_year = np.where(is_only_a_year, 6, dates.dt.month - 0.5)
-    return (dates.dt.year * 12 + months_into_year).reindex(features.index)
-
-
-def _parse_dates(text: pd.Series, path: Path) -> pd.Series:
-    is_year_last = text.str.match(_YEAR_LAST)
-    day_first = _is_day_first(text[is_year_last], path)
-    year_last = pd.to_datetime(text[is_year_last], format="mixed", dayfirst=day_first, errors="coerce", utc=True)
-    others = pd.to_datetime(text[~is_year_last], format="mixed", errors="coerce", utc=True)
-    dates = others.reindex(text.index).fillna(year_last)
-    is_bad = ~dates.dt.year.between(_FIRST_YEAR, _LAST_YEAR)
+    is_in_numbers = text.str.match(_THREE_NUMBERS)
+    months = pd.concat([_months_in_settled_order(text[is_in_numbers], path), _months_of_others(text[~is_in_numbers])])
+    months = months.reindex(text.index)
+    is_bad = ~months.between(12 * _FIRST_YEAR, 12 * (_LAST_YEAR + 1))
     if is_bad.any():
         raise _date_error(text, is_bad.idxmax(), "which is not a date", path)
-    return dates
+    undated = len(features) - len(months)
+    if undated:
+        log.warning("%s: `%s` has no date in %d rows, which count as undated labels.", path.name, column, undated)
+    return months.reindex(features.index)
 
 
-def _is_day_first(text: pd.Series, path: Path) -> bool:
-    """03/04/2021 is settled by the column's other dates, or not at all."""
-    numbers = text.str.extract(_YEAR_LAST).astype(float)
-    first = numbers["first"]
-    second = numbers["second"]
-    # Only people who write the day first use dots.
-    shows_day_first = bool((first > 12).any() or text.str.match(r"\d+\.").any())
-    shows_month_first = bool((second > 12).any())
-    is_settled = shows_day_first != shows_month_first
-    is_ambiguous = (first <= 12) & (second <= 12) & (first != second)
-    if not is_settled and is_ambiguous.any():
-        raise _date_error(text, is_ambiguous.idxmax(), "which could have the day or the month first", path)
-    return shows_day_first
+def _middle_of_month(dates: pd.Series) -> pd.Series:
+    return (dates.dt.year * 12 + dates.dt.month - 0.5).astype(float)
+
+
+def _months_of_others(text: pd.Series) -> pd.Series:
+    """Of dates that can be read in only one way. NaN for what is no date."""
+    has_year = text.str.contains(_HAS_YEAR) | text.str.contains(_HAS_YEAR_AFTER_DAY)
+    months = _middle_of_month(pd.to_datetime(text.where(has_year), format="mixed", errors="coerce", utc=True))
+    numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
+    for count in _COUNTS:
+        counted = numbers[numbers.between(count.lowest, count.highest)]
+        months[counted.index] = _middle_of_month(pd.to_datetime(counted, unit=count.unit, origin=count.origin))
+    is_only_a_year = text.str.fullmatch(r"[0-9]{4}")
+    return months.mask(is_only_a_year, numbers * 12 + 6)
+
+
+def _months_in_settled_order(text: pd.Series, path: Path) -> pd.Series:
+    """03/04/2021 is settled by the column's other dates, or not at all. NaN for what is a date in no order."""
+    parts = text.str.extract(_THREE_NUMBERS)
+    first = parts["first"]
+    second = parts["second"]
+    third = parts["third"]
+    # Nobody who writes the month first uses dots.
+    has_dots = text.str.match(r"[0-9]+\.")
+    readings = pd.DataFrame(
+        {
+            "day": _months_of_parts(third, second, first),
+            "month": _months_of_parts(third, first, second).mask(has_dots),
+            "year": _months_of_parts(first, second, third),
+        }
+    )
+    dates = readings.dropna(how="all")
+    # The orders that suit the whole column. If none does, each date must speak for itself.
+    suitable = dates.dropna(axis="columns")
+    if suitable.columns.empty:
+        suitable = dates
+    is_ambiguous = suitable.nunique(axis="columns") > 1
+    if is_ambiguous.any():
+        row = is_ambiguous.idxmax()
+        orders = " or the ".join(suitable.loc[row].dropna().index)
+        raise _date_error(text, row, f"which could have the {orders} first", path)
+    return suitable.max(axis="columns").astype(float)
+
+
+def _months_of_parts(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
+    """NaN where they make no date. A year of two digits is from 2000 to next year."""
+    is_short = year.str.len() == 2
+    written = year.mask(is_short, "20" + year) + "-" + month + "-" + day
+    dates = pd.to_datetime(written.where(year.str.len() > 1), format="%Y-%m-%d", errors="coerce")
+    is_in_the_future = dates.dt.year > datetime.now(UTC).year + 1
+    return _middle_of_month(dates).mask(is_short & is_in_the_future)
 
 
 def _date_error(text: pd.Series, row: object, problem: str, path: Path) -> JobError:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.labels.tables import NOT_A_VALUE
+from prestomap.pipeline.labels.blanks import are_blank
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES_AND_APOSTROPHES = "[\\s'\u2019\u00a0\u202f]"
@@ -26,7 +26,7 @@ def parse_numbers(cells: pd.Series, path: Path, decimal: str | None = None) -> p
     which is what the rest of the file uses; with no `decimal`, either will do.
     """
     text = cells.str.replace(_SPACES_AND_APOSTROPHES, "", regex=True).str.replace(_MINUS_SIGN, "-")
-    text = text[~text.str.lower().isin(NOT_A_VALUE)]
+    text = text[~are_blank(text)]
     mark = _mark_of_column(text, cells, path, decimal)
     with_point = text.str.replace(_OTHER_MARK[mark], "").str.replace(mark, ".")
     numbers = pd.to_numeric(with_point, errors="coerce").astype(float)

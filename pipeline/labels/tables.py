@@ -4,17 +4,21 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.labels.text import decode
 
 LONGITUDE = ("lon", "longitude", "long", "lng", "decimallongitude", "x", "easting")
 LATITUDE = ("lat", "latitude", "decimallatitude", "y", "northing")
 GEOMETRY = ("geometry", "wkt", "geom")
-NOT_A_VALUE = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "-"})
+_EARTH_ENGINE_GEOMETRY = ".geo"
+# How a form's question ends its two headings, as in KoboToolbox's `_plot_longitude` and `_plot_latitude`.
+_HEADING_ENDS = (("longitude", "latitude"), ("lon", "lat"))
 
 _HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
@@ -36,21 +40,59 @@ def first_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
     return None
 
 
-def read_delimited(path: Path) -> pd.DataFrame:
+def location_columns(columns: Sequence[str]) -> list[tuple[str, ...]]:
+    """Each location that the headings offer: the columns of x and y, or one of shapes. Only a form offers several."""
+    x_column = first_column(columns, LONGITUDE)
+    y_column = first_column(columns, LATITUDE)
+    if x_column and y_column:
+        return [(x_column, y_column)]
+    geometry_column = first_column(columns, GEOMETRY)
+    if geometry_column:
+        return [(geometry_column,)]
+    if _EARTH_ENGINE_GEOMETRY in columns:
+        return [(_EARTH_ENGINE_GEOMETRY,)]
+    return _locations_of_a_form(columns)
+
+
+def _locations_of_a_form(columns: Sequence[str]) -> list[tuple[str, ...]]:
+    by_lower_case = {column.lower(): column for column in columns}
+    pairs: list[tuple[str, ...]] = []
+    for heading, x_column in by_lower_case.items():
+        for x_end, y_end in _HEADING_ENDS:
+            y_heading = heading.removesuffix(x_end) + y_end
+            if heading.endswith(x_end) and y_heading in by_lower_case:
+                pairs.append((x_column, by_lower_case[y_heading]))
+    return pairs
+
+
+def read_delimited(path: Path, encoding: str | None) -> pd.DataFrame:
     """Every cell as text, indexed by line number. The header is the first row that names a location."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise JobError(f'{path} is not UTF-8 text. Save it again as "CSV UTF-8".') from None
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # A polygon's WKT can be long.
+    text = decode(path.read_bytes(), encoding, path).text
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * len(text)))  # A polygon's WKT can be long.
     for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        numbered_rows = ((reader.line_num, row) for row in reader)
-        table = _table_below_header(numbered_rows, path)
+        if _skip_to_header(_numbered_rows(text, delimiter)):
+            _check_quotes_are_closed(text, delimiter, path)
+        table = _table_below_header(_numbered_rows(text, delimiter), path)
         if table is not None:
             return table
     first_line = next((line for line in text.splitlines() if line.strip()), "")
     raise JobError(f"{path} has no header with `lon` and `lat`, or with `geometry`. It starts: {first_line[:100]!r}.")
+
+
+def _numbered_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line that it starts on."""
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    for row in reader:
+        yield line, row
+        line = reader.line_num + 1
+
+
+def _check_quotes_are_closed(text: str, delimiter: str, path: Path) -> None:
+    """An open quote takes all the rows after it into one cell, and so would take an empty line at the end too."""
+    line, last_row = deque(_numbered_rows(text + "\n\n", delimiter), maxlen=1)[0]
+    if last_row:
+        raise JobError(f"{path}, line {line} opens a quote that is never closed. Close it, or remove it.")
 
 
 def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
@@ -59,7 +101,8 @@ def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
         sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
     tables = {}
     for name, cells in sheets.items():
-        numbered_rows = enumerate(cells.to_numpy().tolist(), 1)
+        rows = cells.fillna("#ERROR!").to_numpy().tolist()  # pandas gives NaN for #N/A, #REF! and their like.
+        numbered_rows = enumerate(rows, 1)
         table = _table_below_header(numbered_rows, path)
         if table is not None:
             tables[name] = table
@@ -98,8 +141,7 @@ def _skip_to_header(numbered_rows: Iterator[tuple[int, list[str]]]) -> list[str]
     """Take rows until one names a location, and return its cells."""
     for line, row in numbered_rows:
         cells = [cell.strip() for cell in row]
-        has_coordinates = first_column(cells, LONGITUDE) and first_column(cells, LATITUDE)
-        if has_coordinates or first_column(cells, GEOMETRY):
+        if location_columns(cells):
             return cells
         if line > _HEADER_WITHIN_ROWS:
             break

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,12 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import geopandas as gpd
+import numpy as np
 import pandas as pd
 
+from prestomap.models.heads.targets import TOO_LARGE
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.maps import Map
-from prestomap.pipeline.labels import tables
+from prestomap.pipeline.labels import sentinels, tables
+from prestomap.pipeline.labels.blanks import are_blank
 from prestomap.pipeline.labels.decimals import parse_numbers
+from prestomap.pipeline.labels.spelling import class_key, tidy, unguarded
+from prestomap.pipeline.wording import some
 
 log = logging.getLogger(__name__)
 
@@ -44,10 +48,11 @@ def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path
     """For `multilabel` a cell lists its classes with semicolons, commas or bars, and `none` is a place without any."""
     column = find_column(features, column, path)
     entries = _entries(features[column], spec.task)
-    renames = {_key(old): new for old, new in spec.classes.items()}
+    renames = _renames_by_key(spec, path)
     _warn_of_unused_renames(spec, entries, path)
 
-    is_blank = entries["key"].isin(tables.NOT_A_VALUE) & ~entries["key"].isin(renames)
+    is_blank = are_blank(entries["key"]) & ~entries["key"].isin(renames)
+    _warn_of_words_for_nothing(entries["text"][is_blank], spec.task, path)
     is_ignored = entries["key"].isin([old for old, new in renames.items() if new is None])
     is_left_out = is_blank | is_ignored
     if is_left_out.all():
@@ -57,12 +62,16 @@ def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path
     blank = _count_whole_features(is_blank)
     ignored = _count_whole_features(is_left_out) - blank
     entries = entries[~is_left_out]
+    is_renamed = entries["key"].isin(renames)
 
     if spec.task == "regression":
-        numbers = parse_numbers(entries["text"].rename(column), path, features.attrs.get("decimal", "."))
+        cells = entries["typed"].map(unguarded).astype(str).rename(column)
+        numbers = parse_numbers(cells, path, features.attrs.get("decimal", "."))
+        _check_no_sentinel(numbers[~is_renamed], cells, path)
+        _check_not_too_large(numbers, cells, path)
         return LabelValues(numbers, blank, ignored, {})
 
-    is_renamed = entries["key"].isin(renames)
+    _warn_of_sentinel_classes(entries["text"][~is_renamed], path)
     new_names = entries["key"].map(renames).astype(str)
     names = _one_spelling(entries["text"].mask(is_renamed, new_names).astype(str), path)
     spellings = _spellings(entries.assign(name=names.to_numpy())[~is_renamed])
@@ -73,11 +82,71 @@ def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path
 
 def _entries(cells: pd.Series, task: str) -> pd.DataFrame:
     """A row for each value, indexed by its feature: as it was `typed`, as tidy `text`, and as a `key` to compare by."""
-    typed = cells.astype(object).map(lambda value: "" if pd.isna(value) is True else str(value))
+    typed = cells.astype(object).map(_as_typed).astype(str)
     if task == "multilabel":
         typed = typed.str.split(r"\s*[;,|]\s*", regex=True).explode()
-    text = typed.map(_tidy).astype(str)
-    return pd.DataFrame({"typed": typed, "text": text, "key": text.map(_key)})
+    text = typed.map(tidy).astype(str)
+    return pd.DataFrame({"typed": typed, "text": text, "key": text.map(class_key)})
+
+
+def _as_typed(cell: object) -> str:
+    """GeoJSON and Parquet can hold a list in a cell."""
+    if isinstance(cell, list | np.ndarray):
+        return SEVERAL.join(map(_as_typed, cell))
+    return "" if pd.isna(cell) is True else str(cell)
+
+
+def _renames_by_key(spec: Map, path: Path) -> dict[str, str | None]:
+    first_spellings: dict[str, str] = {}
+    for old, new in spec.classes.items():
+        first = first_spellings.setdefault(class_key(old), old)
+        if spec.classes[first] != new:
+            raise JobError(
+                f"{path}: `{first}` and `{old}` are spellings of one class, and `classes` treats them differently. "
+                "If they are two classes, give them other names in the file."
+            )
+    return {key: spec.classes[old] for key, old in first_spellings.items()}
+
+
+def _warn_of_words_for_nothing(blanks: pd.Series, task: str, path: Path) -> None:
+    words = sorted(set(blanks) - {""})
+    if not words:
+        return
+    advice = "" if task == "regression" else f" To keep a class, write `classes: {{'{words[-1]}': '{words[-1]}'}}`."
+    log.warning("%s: %s is taken to mean no value.%s", path.name, some([f"`{word}`" for word in words]), advice)
+
+
+def _check_no_sentinel(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
+    is_sentinel = sentinels.are_sentinels(numbers[numbers.abs() < TOO_LARGE])
+    if is_sentinel.any():
+        row = is_sentinel.idxmax()
+        cell = cells[row]
+        raise JobError(
+            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cell}, which is far from the other values and "
+            f"often stands for none. Ignore it with `classes: {{'{cell}': null}}`, or keep it with "
+            f"`classes: {{'{cell}': '{cell}'}}`."
+        )
+
+
+def _check_not_too_large(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
+    is_too_large = numbers.abs() >= TOO_LARGE
+    if is_too_large.any():
+        row = is_too_large.idxmax()
+        raise JobError(
+            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cells[row]}, which is too large to learn. If it "
+            f"stands for no value, ignore it with `classes: {{'{cells[row]}': null}}`. Else use a larger unit."
+        )
+
+
+def _warn_of_sentinel_classes(names: pd.Series, path: Path) -> None:
+    """Only of negative ones, as 255 and 999 are also the codes of real classes."""
+    distinct = names.drop_duplicates()
+    codes = pd.to_numeric(distinct, errors="coerce").astype(float)
+    is_sentinel = sentinels.are_usual_sentinels(codes) | (codes.abs() >= TOO_LARGE)
+    for name in distinct[is_sentinel & (codes < 0)]:
+        log.warning(
+            "%s: %s is taken to be a class. If it means no value, write `classes: {%s: null}`.", path.name, name, name
+        )
 
 
 def _count_whole_features(is_true_of_entry: pd.Series) -> int:
@@ -105,6 +174,8 @@ def find_column(features: gpd.GeoDataFrame, wanted: str | None, path: Path) -> s
         raise JobError(f"{path} needs a `column` that holds its labels. It has: {choices}.")
     if wanted in columns:
         return wanted
+    if tables.first_column(features.attrs.get("repeated", []), [tables.plain(wanted)]):
+        raise JobError(f"{path} has two columns called `{wanted}`. Rename one.")
     alike = [name for name in columns if tables.plain(name) == tables.plain(wanted)]
     if len(alike) == 1:
         return alike[0]
@@ -114,22 +185,9 @@ def find_column(features: gpd.GeoDataFrame, wanted: str | None, path: Path) -> s
 def same_class(name: str, known: Iterable[str]) -> str:
     """The known class that a name is a spelling of, or else the name."""
     for known_name in known:
-        if _key(known_name) == _key(name):
+        if class_key(known_name) == class_key(name):
             return known_name
     return name
-
-
-def _tidy(value: str) -> str:
-    text = " ".join(unicodedata.normalize("NFC", value).split())
-    # Whole numbers turn into floats in any column with a gap.
-    text = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", text)
-    # `csv_text` puts an apostrophe before what looks like a formula.
-    return re.sub(r"^'(?=[=+@-])", "", text)
-
-
-def _key(text: str) -> str:
-    """The same for all spellings of a class."""
-    return unicodedata.normalize("NFKC", _tidy(text)).casefold().replace(" ", "")
 
 
 def _hint(mistyped: str, choices: Iterable[str]) -> str:
@@ -139,22 +197,22 @@ def _hint(mistyped: str, choices: Iterable[str]) -> str:
 
 def _warn_of_unused_renames(spec: Map, entries: pd.DataFrame, path: Path) -> None:
     keys = set(entries["key"])
-    unused = [old for old in spec.classes if _key(old) not in keys]
+    unused = [old for old in spec.classes if class_key(old) not in keys]
     if unused:
         hint = _hint(unused[0], sorted(set(entries["text"]))[:_MOST_SEARCHED_FOR_A_HINT])
         log.warning("%s: `classes` names %s, which no label has.%s", path.name, ", ".join(unused), hint)
 
 
 def _one_spelling(names: pd.Series, path: Path) -> pd.Series:
-    """Names that differ only in case or spaces are one class, under the commonest spelling. Lower case wins a tie."""
+    """Names that have one `class_key` are one class, under the commonest spelling. Lower case wins a tie."""
     counts = Counter(names)
     commonest_first = sorted(counts, key=lambda name: (-counts[name], name.swapcase()))
     spelling_of_key: dict[str, str] = {}
     for name in commonest_first:
-        chosen = spelling_of_key.setdefault(_key(name), name)
+        chosen = spelling_of_key.setdefault(class_key(name), name)
         if chosen != name:
             log.warning("%s: `%s` is taken to be the class `%s`.", path.name, name, chosen)
-    return names.map(lambda name: spelling_of_key[_key(name)])
+    return names.map(lambda name: spelling_of_key[class_key(name)])
 
 
 def _spellings(entries: pd.DataFrame) -> dict[str, list[str]]:

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.job.schema import Job, Sources
+from prestomap.pipeline.job.yaml_file import as_yaml
 from prestomap.pipeline.labels.region import grid_of
 from prestomap.pipeline.methods.choice import methods_of
 from prestomap.pipeline.operations.workflow import COMMANDS
@@ -94,7 +93,7 @@ def package(job: Job, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
         section[key] = f"files/{number}/{path.name}"
-    (folder / "job.yaml").write_text(yaml.safe_dump(content, allow_unicode=True, sort_keys=False), encoding="utf-8")
+    (folder / "job.yaml").write_text(as_yaml(content), encoding="utf-8")
 
 
 def _files_of(path: Path) -> list[Path]:

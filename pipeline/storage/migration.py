@@ -262,7 +262,7 @@ def why_stale(job: Job, output: Output, store: Store | None) -> str | None:
     }
     for name, spec in job.maps.items():
         labels = Path(job.locate(spec.labels or "."))
-        described = spec.model_dump(exclude={"labels", "fitted", "weights"})
+        described = spec.model_dump(exclude={"labels", "fitted", "weights", "encoding"})
         if spec.priors == "labels":
             del described["priors"]
         settings[f"`maps.{name}`"] = fingerprint(described, labels.is_file() and file_hash(labels))

@@ -164,6 +164,7 @@ KEYS = {
     "region.file": Edit("plain", "wider.gpkg", f"s2 dem mask {BOTH}"),
     "region.layer": Edit("plain", "whole", f"s2 dem mask {BOTH}"),
     "region.crs": Edit("plain", "EPSG:32632", refused="can only grow"),
+    "region.encoding": Edit("plain", "gbk"),  # A region's text plays no part.
     "period.start": Edit("plain", "2023-06", f"s2 {BOTH}"),
     "period.months": Edit("plain", 1, BOTH),
     # Today is in July 2023.
@@ -226,6 +227,7 @@ KEYS = {
     "maps.*.labels": Edit("plain", "fewer.csv", "biomass", map="biomass"),
     "maps.*.layer": Edit("plain", "fewer", "cover", also={"maps.cover.labels": "fields.gpkg"}),
     "maps.*.crs": Edit("plain", "EPSG:32632", refused="outside the region"),
+    "maps.*.encoding": Edit("plain", "windows-1251", "cover"),
     "maps.*.column": Edit("plain", "side", "cover"),
     "maps.*.classes": Edit("plain", {"low": "flat"}, "cover"),
     "maps.*.date_column": Edit("plain", "seen", "cover"),
@@ -448,7 +450,7 @@ def write_inputs(folder, land):
     rows, columns = np.mgrid[1:CORNER:6, 1:CORNER:6].reshape(2, -1)
     x, y = LEFT + 5 + 10 * columns, TOP - 5 - 10 * rows
     heights = land.elevation[rows, columns]
-    cover = np.where(heights > np.median(heights), "high", "low")
+    cover = np.where(heights > np.median(heights), "högt", "low")
     side = np.where(columns < CORNER / 2, "west", "east")
     points = shapely.points(x, y)
     write_shapes("fields.shp", points, cover=cover, side=side, seen=["2022-06-01"] * len(x))

@@ -5,10 +5,12 @@ import sys
 import pytest
 
 from prestomap.pipeline import JobError, load_job
+from prestomap.pipeline.operations.submit import package
 from tests.support.jobs import cli
 
 REGION, PERIOD = "region: {bbox: [4.0, 50.0, 4.1, 50.1]}\n", "period: {start: 2021-03}\n"
 CLEAN = f"{REGION}{PERIOD}output: out\n"
+WITH_MAP = CLEAN + "maps:\n  m:\n    task: classification\n    labels: a\n    "
 
 
 def load(folder, content):
@@ -61,12 +63,40 @@ def test_class_names_that_yaml_would_turn_into_booleans_stay_text(tmp_path):
         (CLEAN + "sources: {s1: earth-search}", "choose one of planetary-computer"),
         (CLEAN + "maps: {x: {task: regression, labels: a, column: b}}", "clashes with `x`"),
         (CLEAN + "maps: {../m: {task: regression, labels: a, column: b}}", "cannot name a map"),
+        (WITH_MAP + "classes: {wheat, barley: cereal}", "line 8: `maps.m.classes.wheat` has no value"),
+        (WITH_MAP + "classes: {[wheat, barley]: cereal}", "line 8: a key is in brackets"),
+        (WITH_MAP + "classes: {unknown: None}", "is None. Write null to ignore those labels, or 'None' in quotes"),
+        (WITH_MAP + "encoding: chinese-ish", "`maps.m.encoding` is chinese-ish: this is no known encoding"),
+        (CLEAN + "cube: {keep: }", "line 4: `cube.keep` has no value"),
+        (CLEAN + "sources:\n  s1:\n  # direction: ascending", "line 5: `sources.s1` has no value"),
+        (CLEAN + "metatrain: {iterations: 99999999999}", "`metatrain.iterations` is 99999999999"),
+        (CLEAN + 'title: "C:\\Users"', "put Windows paths in single quotes"),
+        (CLEAN + "title: a\x1b", "the control character U+001B"),
+        (CLEAN + "title: &a [*a]", "a section holds itself"),
+        pytest.param(CLEAN + "title: " + "[\n" * 3000, "nested more than 20 deep", id="brackets"),
         ("", "holds no `key: value` lines"),
     ],
 )
 def test_a_mistake_is_named_with_its_remedy(tmp_path, content, message):
     with pytest.raises(JobError, match=re.escape(message)):
         load(tmp_path, content)
+
+
+def test_null_and_none_can_be_the_names_of_classes(tmp_path):
+    job = load(tmp_path, WITH_MAP + "classes: {null: bare, 0: 'None', unknown: null, other: ~}")
+    assert job.maps["m"].classes == {"null": "bare", "0": "None", "unknown": None, "other": None}
+
+
+def test_a_submitted_job_keeps_a_class_called_none(tmp_path):
+    (tmp_path / "a").write_text("labels")
+    (tmp_path / "package").mkdir()
+    package(load(tmp_path, WITH_MAP + "classes: {0: 'none', 1: null}"), tmp_path / "package")
+    assert load_job(tmp_path / "package/job.yaml").maps["m"].classes == {"0": "none", "1": None}
+
+
+def test_maps_can_share_keys_through_an_anchor(tmp_path):
+    job = load(tmp_path, CLEAN + "maps: {a: &a {task: regression, labels: f, column: p}, b: {<<: *a, column: q}}")
+    assert (job.maps["b"].labels, job.maps["b"].column) == ("f", "q")
 
 
 def test_init_writes_a_job_that_is_valid_with_its_examples_switched_on_too(tmp_path):

@@ -10,8 +10,10 @@ import pandas as pd
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import pixel_hash
 from prestomap.pipeline.job.maps import Map
+from prestomap.pipeline.labels.blanks import is_blank
 from prestomap.pipeline.labels.rasters import is_raster
 from prestomap.pipeline.labels.read import NO_VALUE, OUTSIDE, read_labels
+from prestomap.pipeline.labels.spelling import class_key
 from prestomap.pipeline.labels.values import label_values
 from prestomap.pipeline.labels.vectors import read_features
 from prestomap.pipeline.results.assessment import points
@@ -42,8 +44,8 @@ class Reference:
     left_out: dict[str, int]
 
 
-def read_reference(path: Path, subject: Subject, written: Written | None) -> Reference:
-    reference = _read_as_written(path, subject)
+def read_reference(path: Path, encoding: str | None, subject: Subject, written: Written | None) -> Reference:
+    reference = _read_as_written(path, encoding, subject)
     table = reference.table
     if subject.legend.classes:
         classes = _as_map_classes(reference, subject.legend, written)
@@ -53,9 +55,9 @@ def read_reference(path: Path, subject: Subject, written: Written | None) -> Ref
     return replace(reference, table=subject.at(table))
 
 
-def _read_as_written(path: Path, subject: Subject) -> Reference:
+def _read_as_written(path: Path, encoding: str | None, subject: Subject) -> Reference:
     """With only the places and the file's own values."""
-    spec = _label_spec(path, subject)
+    spec = _label_spec(path, encoding, subject)
     if is_raster(path):
         return _read_other_labels(path, spec, subject)
     features = read_features(path, spec)
@@ -70,12 +72,15 @@ def _read_as_written(path: Path, subject: Subject) -> Reference:
     return _read_answers(features, sample, spec, path)
 
 
-def _label_spec(path: Path, subject: Subject) -> Map:
+def _label_spec(path: Path, encoding: str | None, subject: Subject) -> Map:
     """How to read the file as labels."""
-    settings = {"labels": str(path), "column": subject.column}
+    settings = {"labels": str(path), "column": subject.column, "encoding": encoding}
     if subject.legend.classes:
         # The job's `classes` is applied later, and only to values that are not the map's classes already.
-        return Map.model_validate({**settings, "task": "classification"})
+        # Here it only keeps a class such as `NA` from being taken for no value.
+        renamed = [old for old, new in subject.legend.renames.items() if new]
+        kept = {class_key(name): name for name in (*renamed, *subject.legend.classes) if is_blank(name)}
+        return Map.model_validate({**settings, "task": "classification", "classes": kept})
     return Map.model_validate({**settings, "task": "regression", "classes": subject.legend.renames})
 
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
+from pydantic import ValidationError
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.fields import VectorFile, lower
@@ -33,6 +34,7 @@ class Request:
     legend: str | None
     zones: str | Path | None
     zone_column: str | None
+    encoding: str | None
     suggest: int | None
     size: int
     seed: int
@@ -44,12 +46,22 @@ class Request:
             raise JobError("Give at most one of --reference, --zones and --suggest. --zone-column goes with --zones.")
         if self.out and (self.reference or Path(self.out).suffix.lower() != ".csv"):
             raise JobError(f"--out is {self.out}. It names a .csv file of points or sums; for estimates, use --json.")
+        if self.encoding and not (self.reference or self.zones):
+            raise JobError("--encoding goes with --reference or --zones. Leave it out.")
         for option, value, choices in (
             ("design", self.design, get_args(Stated)),
             ("legend", self.legend, get_args(Written)),
         ):
             if value and (not self.reference or lower(value) not in choices):
                 raise JobError(f"--{option} is {value}. It goes with --reference, and is one of {', '.join(choices)}.")
+
+    @property
+    def file_settings(self) -> VectorFile:
+        """Of the reference or the zones."""
+        try:
+            return VectorFile(encoding=self.encoding)
+        except ValidationError:
+            raise JobError(f"--encoding is {self.encoding}. Give one such as utf-8, windows-1251 or gbk.") from None
 
 
 def assess_map(maps: PublishedMaps, name: str, request: Request) -> dict[str, Any]:
@@ -58,9 +70,11 @@ def assess_map(maps: PublishedMaps, name: str, request: Request) -> dict[str, An
 
     subject = Subject(maps, maps.layer(name))
     if request.reference:
-        result = _against(subject, Path(request.reference), lower(request.design), lower(request.legend))
+        result = _against(
+            subject, Path(request.reference), request.file_settings, lower(request.design), lower(request.legend)
+        )
     elif request.zones:
-        result = _by_zone(subject, Path(request.zones), request.zone_column, path_of("zones"))
+        result = _by_zone(subject, Path(request.zones), request.file_settings, request.zone_column, path_of("zones"))
     elif request.suggest:
         result = _suggested(subject, request.suggest, path_of("suggestions"))
     else:
@@ -104,9 +118,11 @@ def _draw(subject: Subject, size: int, seed: int, path: Path) -> dict[str, Any]:
     }
 
 
-def _against(subject: Subject, path: Path, stated: Stated | None, written: Written | None) -> dict[str, Any]:
+def _against(
+    subject: Subject, path: Path, settings: VectorFile, stated: Stated | None, written: Written | None
+) -> dict[str, Any]:
     subject.check_one_value_a_pixel()
-    reference = read_reference(path, subject, written)
+    reference = read_reference(path, settings.encoding, subject, written)
     kind: saved.Kind = "estimate" if reference.design or stated else "test"
     if kind == "estimate":
         figures = estimates(reference, subject, stated)
@@ -127,8 +143,8 @@ def _suggested(subject: Subject, count: int, path: Path) -> dict[str, Any]:
     return {"suggestions": str(path), "column": subject.column, "points": len(table)}
 
 
-def _by_zone(subject: Subject, zones: Path, column: str | None, path: Path) -> dict[str, Any]:
-    features = read_features(zones, VectorFile())
+def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | None, path: Path) -> dict[str, Any]:
+    features = read_features(zones, settings)
     column = column and find_column(features, column, zones)
     keys = features[column].astype(object).fillna("").map(str) if column else features.index.map(str)
     polygons = {str(key): polygons_of(shapes) for key, shapes in features.geometry.groupby(keys, sort=False)}

@@ -1,0 +1,102 @@
+"""The files that GDAL reads: their layers, in archives too, and the text of a shapefile."""
+
+import re
+import warnings
+import zipfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import geopandas as gpd
+import pandas as pd
+import pyogrio
+import pyogrio.util
+
+from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.job.fields import VectorFile
+from prestomap.pipeline.labels.text import decode
+
+_ARCHIVE_SUFFIXES = (".zip", ".kmz")
+_SUFFIXES_IN_ARCHIVES = (".shp", ".gpkg", ".geojson", ".kml")
+# It has one character for each byte, so it loses nothing. pyogrio also reports it for a shapefile that names none.
+_BYTE_FOR_BYTE = "ISO-8859-1"
+_FOLDER_COLUMN = "folder"
+
+
+class _Layer(NamedTuple):
+    """`source` is what GDAL opens, and `member` the file within an archive, or else nothing."""
+
+    source: str
+    member: str
+    name: str
+
+    @property
+    def is_kml(self) -> bool:
+        return self.source.lower().endswith(".kml")
+
+
+def read_layers(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+    with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on what it has mended by itself.
+        chosen = _choose(_layers_of(path), settings.layer, path)
+        return pd.concat([_read_layer(layer, settings.encoding, path) for layer in chosen])
+
+
+def _layers_of(path: Path) -> list[_Layer]:
+    layers = []
+    for member, source in _sources(path).items():
+        for name, geometry_type in pyogrio.list_layers(source):
+            if geometry_type:
+                layers.append(_Layer(source, member, name))
+    return layers
+
+
+def _sources(path: Path) -> dict[str, str]:
+    """By member. GDAL looks only at the top of a zip file, and loses the columns of the folders in a KMZ file."""
+    if path.suffix.lower() not in _ARCHIVE_SUFFIXES:
+        return {"": _undistorted(path)}
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+    return {name: f"/vsizip/{path}/{name}" for name in members if name.lower().endswith(_SUFFIXES_IN_ARCHIVES)}
+
+
+def _undistorted(path: Path) -> str:
+    """pyogrio takes a path with `!` or `;` for a URL, and loses a part of it. It leaves GDAL's own paths alone."""
+    is_distorted = pyogrio.util.vsi_path(str(path)) != str(path)
+    return f"/vsisubfile/0,{path}" if is_distorted else str(path)
+
+
+def _choose(layers: list[_Layer], wanted: str | None, path: Path) -> list[_Layer]:
+    """The one that is wanted; or the only one; or all of a KML file, whose folders are layers to GDAL."""
+    uses = Counter(layer.name for layer in layers)
+    by_name = {layer.name if uses[layer.name] == 1 else f"{layer.member}:{layer.name}": layer for layer in layers}
+    if wanted in by_name:
+        return [by_name[wanted]]
+    is_one_kml = len({layer.source for layer in layers}) == 1 and layers[0].is_kml
+    if not wanted and (len(layers) == 1 or is_one_kml):
+        return layers
+    raise JobError(f"{path} has these layers with geometry: {', '.join(by_name) or 'none'}. Choose with `layer`.")
+
+
+def _read_layer(layer: _Layer, encoding: str | None, path: Path) -> gpd.GeoDataFrame:
+    is_shapefile = layer.source.lower().endswith(".shp")
+    if is_shapefile and (encoding or pyogrio.read_info(layer.source)["encoding"] == _BYTE_FOR_BYTE):
+        undecoded = gpd.read_file(layer.source, encoding=_BYTE_FOR_BYTE, on_invalid="fix")
+        return _with_decoded_text(undecoded, encoding, path)
+    features = gpd.read_file(layer.source, layer=layer.name, on_invalid="fix")
+    if layer.is_kml and _FOLDER_COLUMN not in features.columns.str.lower():
+        features[_FOLDER_COLUMN] = re.sub(r" \(#\d+\)$", "", layer.name)  # GDAL numbers folders that share a name.
+    return features
+
+
+def _with_decoded_text(features: gpd.GeoDataFrame, encoding: str | None, path: Path) -> gpd.GeoDataFrame:
+    """Only the text of a .dbf is judged, as its header and its padding are like no writing."""
+    text_columns = features.select_dtypes(["object", "string"]).columns
+    undecoded = list(features.columns)
+    for column in text_columns:
+        undecoded.extend(features[column].dropna().unique())
+    cells = {cell: cell.encode(_BYTE_FOR_BYTE) for cell in undecoded if isinstance(cell, str)}
+    encoding = decode(b"\n".join(cells.values()), encoding, path).encoding
+    decoded = {cell: content.decode(encoding) for cell, content in cells.items()}
+    for column in text_columns:
+        features[column] = features[column].map(lambda cell: decoded.get(cell, cell))
+    return features.rename(columns=decoded)

@@ -1,0 +1,190 @@
+"""Label files as spreadsheets, forms and other tools save them."""
+
+import json
+import re
+import zipfile
+
+import geopandas as gpd
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+import shapely
+
+from prestomap.pipeline import JobError
+from prestomap.pipeline.job.fields import VectorFile
+from prestomap.pipeline.labels.values import find_column
+from prestomap.pipeline.labels.vectors import read_features
+
+LONS = [3.01, 3.02, 3.03]
+LATS = [50.5, 50.25, 50.125]
+FRENCH = ["Jachère", "Maïs", "Blé d\u2019hiver"]
+CHINESE = ["休耕", "玉米", "水稻"]
+RUSSIAN = ["пар", "пшеница", "ячмень"]
+POINTS = shapely.points(LONS, LATS)
+
+
+def rows_of(path, column="crop", **settings):
+    features = read_features(path, VectorFile(**settings))
+    names = features[find_column(features, column, path)]
+    return sorted(zip(features.geometry.x, features.geometry.y, names, strict=True))
+
+
+def rows_with(names):
+    return list(zip(LONS, LATS, names, strict=True))
+
+
+def table_with(names):
+    return pd.DataFrame({"lon": LONS, "lat": LATS, "crop": names})
+
+
+def write_shapefile(path, names, encoding, column="crop"):
+    """With neither a .cpg nor a code page in the .dbf's header."""
+    gpd.GeoDataFrame({column: names}, geometry=POINTS, crs=4326).to_file(path, encoding=encoding)
+    path.with_suffix(".cpg").unlink(missing_ok=True)
+    dbf = path.with_suffix(".dbf").read_bytes()
+    path.with_suffix(".dbf").write_bytes(dbf[:29] + b"\0" + dbf[30:])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("windows.csv", {"sep": ";", "decimal": ",", "encoding": "cp1252"}),
+        ("unicode.txt", {"sep": "\t", "encoding": "utf-16"}),
+        ("macintosh.csv", {"lineterminator": "\r"}),
+    ],
+)
+def test_excels_kinds_of_text_need_no_key(tmp_path, name, options):
+    table_with(FRENCH).to_csv(tmp_path / name, index=False, **options)
+    assert rows_of(tmp_path / name) == rows_with(FRENCH)
+
+
+def test_only_windows_1252_that_was_not_named_is_remarked_on(tmp_path, caplog):
+    table_with(FRENCH).to_csv(tmp_path / "utf8.csv")
+    table_with(FRENCH).to_csv(tmp_path / "windows.csv", encoding="cp1252")
+    rows_of(tmp_path / "utf8.csv")
+    rows_of(tmp_path / "windows.csv", encoding="windows-1252")
+    assert not caplog.text
+    rows_of(tmp_path / "windows.csv")
+    assert "read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(("names", "encoding"), [(CHINESE, "GBK"), (RUSSIAN, "windows-1251")])
+def test_encoding_names_any_other_for_a_table_and_a_shapefile(tmp_path, names, encoding):
+    table_with(names).to_csv(tmp_path / "a.csv", encoding=encoding)
+    write_shapefile(tmp_path / "a.shp", names, encoding)
+    assert rows_of(tmp_path / "a.csv", encoding=encoding) == rows_with(names)
+    assert rows_of(tmp_path / "a.shp", encoding=encoding) == rows_with(names)
+
+
+def test_text_in_another_encoding_is_refused_with_the_key_that_mends_it(tmp_path):
+    write_shapefile(tmp_path / "a.shp", CHINESE, "gbk")
+    with pytest.raises(JobError, match="name its `encoding`"):
+        rows_of(tmp_path / "a.shp")
+    with pytest.raises(JobError, match="is not text in utf_8"):
+        rows_of(tmp_path / "a.shp", encoding="utf-8")
+
+
+@pytest.mark.parametrize(("names", "encoding"), [(FRENCH, "cp1252"), (FRENCH, "utf-8"), (CHINESE, "utf-8")])
+def test_a_shapefile_without_a_cpg_keeps_its_names_and_headings(tmp_path, names, encoding):
+    write_shapefile(tmp_path / "a.shp", names, encoding, column="variété")
+    assert rows_of(tmp_path / "a.shp", "variété") == rows_with(names)
+
+
+def test_a_cpg_is_believed_unless_encoding_says_otherwise(tmp_path):
+    write_shapefile(tmp_path / "a.shp", RUSSIAN, "cp1251")
+    (tmp_path / "a.cpg").write_text("1251")
+    assert rows_of(tmp_path / "a.shp") == rows_with(RUSSIAN)
+    (tmp_path / "a.cpg").write_text("1252")
+    assert rows_of(tmp_path / "a.shp", encoding="cp1251") == rows_with(RUSSIAN)
+
+
+def test_error_cells_beside_the_labels_and_on_other_sheets_do_no_harm(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["lon", "lat", "crop", "check"])
+    for row in rows_with(FRENCH):
+        book.active.append([*row, "#N/A"])
+    book.create_sheet("sums").append(["#DIV/0!"])
+    book.save(tmp_path / "a.xlsx")
+    assert rows_of(tmp_path / "a.xlsx") == rows_with(FRENCH)
+
+
+def test_a_kmz_gives_the_columns_of_every_folder_and_the_folders_names(tmp_path):
+    loose, north, south = (
+        f'<Placemark><ExtendedData><SchemaData schemaUrl="#s"><SimpleData name="crop">{crop}</SimpleData></SchemaData>'
+        f"</ExtendedData><Point><coordinates>{lon},{lat}</coordinates></Point></Placemark>"
+        for lon, lat, crop in rows_with(FRENCH)
+    )
+    kml = (
+        '<kml xmlns="http://www.opengis.net/kml/2.2"><Document><name>top</name>'
+        f'<Schema name="s" id="s"><SimpleField name="crop" type="string"/></Schema>{loose}'
+        f"<Folder><name>seen</name>{north}<Folder><name>seen</name>{south}</Folder></Folder></Document></kml>"
+    )
+    with zipfile.ZipFile(tmp_path / "a.kmz", "w") as archive:
+        archive.writestr("doc.kml", kml)
+    assert rows_of(tmp_path / "a.kmz") == rows_with(FRENCH)
+    assert rows_of(tmp_path / "a.kmz", "folder") == rows_with(["top", "seen", "seen"])
+
+
+def test_files_of_one_name_in_an_archives_folders_are_told_apart(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for year, names in (("2019", FRENCH), ("2020", RUSSIAN)):
+            write_shapefile(tmp_path / "fields.shp", names, "utf-8")
+            for part in tmp_path.glob("fields.*"):
+                archive.write(part, f"{year}/{part.name}")
+    with pytest.raises(JobError, match=re.escape("2019/fields.shp:fields, 2020/fields.shp:fields. Choose")):
+        rows_of(tmp_path / "a.zip")
+    assert rows_of(tmp_path / "a.zip", layer="2019/fields.shp:fields") == rows_with(FRENCH)
+
+
+@pytest.mark.parametrize("name", ["a.shp", "a.gpkg", "a.zip", "a.parquet"])
+def test_a_path_may_hold_the_characters_of_a_url(tmp_path, name):
+    folder = tmp_path / "plain"
+    folder.mkdir()
+    features = gpd.GeoDataFrame({"crop": FRENCH}, geometry=POINTS, crs=4326)
+    features.to_file(folder / "a.shp")
+    features.to_file(folder / "a.gpkg")
+    features.to_parquet(folder / "a.parquet")
+    with zipfile.ZipFile(folder / "a.zip", "w") as archive:
+        archive.write(folder / "a.gpkg", "a.gpkg")
+    folder = folder.rename(tmp_path / "done! #2; 100% {new}?")
+    assert rows_of(folder / name) == rows_with(FRENCH)
+
+
+def kobo_table(**columns):
+    answer = [f"{lat} {lon} 12 5" for lon, lat in zip(LONS, LATS, strict=True)]
+    question = {"Plot (GPS)": answer, "_Plot (GPS)_latitude": LATS, "_Plot (GPS)_longitude": LONS}
+    return pd.DataFrame({**columns, **question, "crop": FRENCH})
+
+
+def test_kobotoolbox_is_located_by_the_question_that_was_answered(tmp_path):
+    table = kobo_table(_start_latitude="", _start_longitude="", first="x", second="y")
+    table.rename(columns={"first": "If other", "second": "If other"}).to_csv(tmp_path / "a.csv", sep=";", index=False)
+    assert rows_of(tmp_path / "a.csv") == rows_with(FRENCH)
+    with pytest.raises(JobError, match="two columns called `if other`"):
+        rows_of(tmp_path / "a.csv", "if other")
+
+
+def test_a_form_with_two_locations_is_refused(tmp_path):
+    kobo_table(_home_latitude=50, _home_longitude=3).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(JobError, match=re.escape("several locations: `_home_longitude`, `_Plot (GPS)_longitude`")):
+        rows_of(tmp_path / "a.csv")
+
+
+def test_earth_engine_is_located_by_its_geojson(tmp_path):
+    points = [json.dumps({"geodesic": False, "type": "Point", "coordinates": [x, y]}) for x, y, _ in rows_with(FRENCH)]
+    pd.DataFrame({"system:index": [0, 1, 2], "crop": FRENCH, ".geo": points}).to_csv(tmp_path / "a.csv", index=False)
+    assert rows_of(tmp_path / "a.csv") == rows_with(FRENCH)
+
+
+@pytest.mark.parametrize("columns", [["lon", "lat", "geometry"], ["lon", "lat"], ["geometry"]])
+def test_parquet_without_geo_metadata_is_located_by_its_columns(tmp_path, columns):
+    table = table_with(FRENCH).assign(geometry=shapely.to_wkb(POINTS), valid_time=np.datetime64("2022-06-01"))
+    table.set_index("crop")[[*columns, "valid_time"]].to_parquet(tmp_path / "a.geoparquet")
+    assert rows_of(tmp_path / "a.geoparquet") == rows_with(FRENCH)
+
+
+def test_a_quote_that_is_never_closed_does_not_swallow_the_rows_below(tmp_path):
+    (tmp_path / "a.csv").write_text('lon,lat,crop\n3,50,oats\n3,51,"rye\n3,52,oats\n')
+    with pytest.raises(JobError, match="line 3 opens a quote"):
+        rows_of(tmp_path / "a.csv")
