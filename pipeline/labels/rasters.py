@@ -17,6 +17,7 @@ from rasterio.windows import Window, subdivide
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import PIXEL, Grid, pixel_hash
 from prestomap.pipeline.job.maps import Map
+from prestomap.pipeline.labels.crs import crs_on_earth
 from prestomap.stac.raster import transformer
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".img", ".jp2")
@@ -38,7 +39,8 @@ def read_raster_labels(path: Path, spec: Map, grid: Grid) -> gpd.GeoDataFrame:
         with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
             if not spec.crs and not file.crs:
                 raise JobError(f"{path} has no CRS. Give its `crs`.")
-            every_cell = _cells_by_window(file, spec.crs or file.crs.to_wkt(), grid.region)
+            crs = crs_on_earth(spec.crs or file.crs.to_wkt(), path)
+            every_cell = _cells_by_window(file, crs.srs, grid.region)
             windows = (_one_for_each_pixel(cells, grid) for cells in every_cell)
             sample = _sample_measurements(windows) if spec.task == "regression" else _sample_classes(windows, path)
     except RasterioError as error:

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import pyarrow
 import pyarrow.parquet
-import pyproj
 import shapely
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.fields import VectorFile
 from prestomap.pipeline.labels import tables
+from prestomap.pipeline.labels.crs import crs_on_earth
 from prestomap.pipeline.labels.layers import read_layers
 from prestomap.pipeline.labels.locations import features_of_table
 
@@ -73,20 +73,14 @@ def _numbered(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _to_degrees(features: gpd.GeoDataFrame, path: Path, stated_crs: str | None) -> gpd.GeoDataFrame:
-    try:
-        crs = pyproj.CRS(stated_crs or features.crs or 4326)
-    except pyproj.exceptions.CRSError:
-        raise JobError(f"`crs` is {stated_crs}, which is no known CRS. Give a code such as EPSG:32631.") from None
+    crs = crs_on_earth(stated_crs or features.crs or "EPSG:4326", path)
     shapes = features.geometry.force_2d().set_crs(crs, allow_override=True)
     features.attrs["mended"] = int((shapes.notna() & ~shapes.is_valid).sum())
     if crs.is_projected:
         shapes = _mended(shapes).segmentize(_EDGE_METRES)
     else:
         _check_degrees(shapes, path)
-    try:
-        shapes = shapes.to_crs(4326)
-    except pyproj.exceptions.ProjError:
-        raise JobError(f"{path} is in `{crs.name}`, which has no place on Earth. Give its true `crs`.") from None
+    shapes = shapes.to_crs(4326)
     if np.isinf(shapes.total_bounds).any():
         raise JobError(f"{path} has coordinates that are impossible in `{crs.name}`. Give its true `crs`.")
     return features.set_geometry(_mended(shapes))
