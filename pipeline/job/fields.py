@@ -1,6 +1,7 @@
 """Kinds of value that several sections of the job file take."""
 
 import codecs
+import unicodedata
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -9,7 +10,7 @@ from prestomap.stac.settings import Section, check_url
 
 
 def lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else value
 
 
 def switched(value: Any) -> Any:

@@ -90,6 +90,8 @@ def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
     problem = str(error.problem)
     if "'\\t'" in problem:
         problem = "a tab is used; indent with spaces"
+    if "'`'" in problem:
+        problem = "a ` is used; remove any lines of ``` that were copied with the job"
     if "escape" in problem:
         problem += "; put Windows paths in single quotes"
     if _NO_BREAK_SPACE.encode() in content:

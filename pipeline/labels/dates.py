@@ -17,13 +17,19 @@ log = logging.getLogger(__name__)
 
 _FIRST_YEAR = 1940
 _LAST_YEAR = 2200
-# Such as 03/04/2021 or 21-04-03, whose order the column must settle.
+# Such as 03/04/2021 or 21-04-03, whose order the column must settle. A weekday or a time may come before it.
 _THREE_NUMBERS = (
-    r"^(?P<first>[0-9]{1,2})[/. -]+(?P<second>[0-9]{1,2})[/. -]+(?P<third>[0-9]{4}|[0-9]{1,2})(?:$|[\sT,.])"
+    r"^(?:[A-Za-z]+[.,]? |[0-9]+:[0-9:]+,? )?"
+    r"(?P<first>[0-9]{1,2})(?P<mark>[/. -]+)(?P<second>[0-9]{1,2})[/. -]+(?P<third>[0-9]{4}|[0-9]{1,2})"
+    r"(?:$|[\sT,.])"
 )
-# Without a year, pandas would take `today` or `10:30` for a date. It would also guess at the order of 210403.
-_HAS_YEAR = r"(?:^|[^0-9])(?:[0-9]{4}|[0-9]{8}|[0-9]{12}|[0-9]{14})(?:$|[^0-9])|[0-9].*[A-Za-z]{3}.*[0-9]{2}"
-_HAS_YEAR_AFTER_DAY = r"[A-Za-z]{3}.* [0-9]{1,2},? [0-9]{2}$"
+# The only other text that pandas is given. It would take `today` or `10:30` for a date, and guess at 210403.
+_WITH_A_CLEAR_YEAR = (
+    r"(?:^|[^0-9])[0-9]{4}(?:$|[^0-9])",  # 2021-04-03
+    r"^(?:19|20)[0-9]{6}(?:[0-9]{4}|[0-9]{6})?(?:$|[^0-9])",  # 20210403, perhaps with a time
+    r"[0-9].*[A-Za-z]{3}.*[0-9]{2}",  # 3-Apr-21
+    r"[A-Za-z]{3}.* [0-9]{1,2},? [0-9]{2}$",  # April 3, 21
+)
 
 
 class _Count(NamedTuple):
@@ -67,7 +73,7 @@ def _middle_of_month(dates: pd.Series) -> pd.Series:
 
 def _months_of_others(text: pd.Series) -> pd.Series:
     """Of dates that can be read in only one way. NaN for what is no date."""
-    has_year = text.str.contains(_HAS_YEAR) | text.str.contains(_HAS_YEAR_AFTER_DAY)
+    has_year = text.str.contains("|".join(_WITH_A_CLEAR_YEAR))
     months = _middle_of_month(pd.to_datetime(text.where(has_year), format="mixed", errors="coerce", utc=True))
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     for count in _COUNTS:
@@ -84,7 +90,7 @@ def _months_in_settled_order(text: pd.Series, path: Path) -> pd.Series:
     second = parts["second"]
     third = parts["third"]
     # Nobody who writes the month first uses dots.
-    has_dots = text.str.match(r"[0-9]+\.")
+    has_dots = parts["mark"].str.contains(".", regex=False)
     readings = pd.DataFrame(
         {
             "day": _months_of_parts(third, second, first),
@@ -97,19 +103,21 @@ def _months_in_settled_order(text: pd.Series, path: Path) -> pd.Series:
     suitable = dates.dropna(axis="columns")
     if suitable.columns.empty:
         suitable = dates
-    is_ambiguous = suitable.nunique(axis="columns") > 1
+    latest = suitable.max(axis="columns").astype(float)
+    is_ambiguous = suitable.min(axis="columns") < latest
     if is_ambiguous.any():
         row = is_ambiguous.idxmax()
         orders = " or the ".join(suitable.loc[row].dropna().index)
         raise _date_error(text, row, f"which could have the {orders} first", path)
-    return suitable.max(axis="columns").astype(float)
+    return latest
 
 
 def _months_of_parts(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
-    """NaN where they make no date. A year of two digits is from 2000 to next year."""
+    """NaN where they make no date. A year of two digits is from 2001 to next year, as 00 can be an unknown day."""
     is_short = year.str.len() == 2
     written = year.mask(is_short, "20" + year) + "-" + month + "-" + day
-    dates = pd.to_datetime(written.where(year.str.len() > 1), format="%Y-%m-%d", errors="coerce")
+    can_be_a_year = (year.str.len() > 1) & (year != "00")
+    dates = pd.to_datetime(written.where(can_be_a_year), format="%Y-%m-%d", errors="coerce")
     is_in_the_future = dates.dt.year > datetime.now(UTC).year + 1
     return _middle_of_month(dates).mask(is_short & is_in_the_future)
 

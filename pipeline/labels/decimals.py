@@ -11,7 +11,8 @@ from prestomap.pipeline.labels.blanks import are_blank
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES_AND_APOSTROPHES = "[\\s'\u2019\u00a0\u202f]"
-_MINUS_SIGN = "\u2212"
+# The minus sign, and the wide digits and marks of East Asian keyboards.
+_TO_ASCII = {0x2212: "-"} | {ord(character) + 0xFEE0: character for character in "0123456789.,+-"}
 # Such as 1,234.
 _COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # Such as 1,234,567.
@@ -25,7 +26,7 @@ def parse_numbers(cells: pd.Series, path: Path, decimal: str | None = None) -> p
     The column's own values say which mark is the decimal one. Where all are like 1,234, the mark must be `decimal`,
     which is what the rest of the file uses; with no `decimal`, either will do.
     """
-    text = cells.str.replace(_SPACES_AND_APOSTROPHES, "", regex=True).str.replace(_MINUS_SIGN, "-")
+    text = cells.str.replace(_SPACES_AND_APOSTROPHES, "", regex=True).str.translate(_TO_ASCII)
     text = text[~are_blank(text)]
     mark = _mark_of_column(text, cells, path, decimal)
     with_point = text.str.replace(_OTHER_MARK[mark], "").str.replace(mark, ".")

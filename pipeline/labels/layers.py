@@ -38,7 +38,10 @@ class _Layer(NamedTuple):
 def read_layers(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
     with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on what it has mended by itself.
         chosen = _choose(_layers_of(path), settings.layer, path)
-        return pd.concat([_read_layer(layer, settings.encoding, path) for layer in chosen])
+        try:
+            return pd.concat([_read_layer(layer, settings.encoding, path) for layer in chosen])
+        except UnboundLocalError:  # How pyogrio fails on a CRS whose text is not UTF-8.
+            raise JobError(f"{path} has a CRS that cannot be read. Remove any .prj file, and give its `crs`.") from None
 
 
 def _layers_of(path: Path) -> list[_Layer]:

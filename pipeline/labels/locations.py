@@ -39,9 +39,9 @@ def _location_columns(table: pd.DataFrame, repeated: set[str], path: Path) -> tu
     choices = tables.location_columns(list(table.columns))
     if not choices:
         raise JobError(f"{path} has no columns `lon` and `lat`, or `geometry`. It has: {', '.join(table.columns)}.")
-    for columns in choices:
-        for column in repeated.intersection(columns):
-            raise JobError(f"{path} has two columns called `{column}`. Rename one.")
+    ambiguous = [column for columns in choices for column in columns if column in repeated]
+    if ambiguous:
+        raise JobError(f"{path} has two columns called `{ambiguous[0]}`. Rename one.")
     if len(choices) == 1:
         return choices[0]
     filled = [columns for columns in choices if not are_blank(_as_text(table[columns[0]])).all()]

@@ -1,26 +1,71 @@
 """Numbers such as -9999, which stand for no value."""
 
+import logging
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
+
+from prestomap.models.heads.targets import TOO_LARGE
+from prestomap.pipeline.errors import JobError
+
+log = logging.getLogger(__name__)
 
 _NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99_999, 999_999, 9_999_999, 99_999_999)
 _ENDS_OF_INTEGER_TYPES = (255, 32_767, -32_767, -32_768, 65_535, 2**31 - 1, -(2**31) + 1, -(2**31), 2**32 - 1)
 _USUAL = np.array([*_NINES, *(-nines for nines in _NINES), -99, -99.9, -99.99, -8888, *_ENDS_OF_INTEGER_TYPES])
+# A number this little beyond the measurements, as a share of their span, is one of them.
+_MARGIN = 0.1
 
 
-def are_usual_sentinels(numbers: pd.Series) -> pd.Series:
+def refuse_among_measurements(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
+    """Messages quote the `cells` that the numbers came from."""
+    stands_apart = _stand_apart(numbers[numbers.abs() < TOO_LARGE])
+    if stands_apart.any():
+        row = stands_apart.idxmax()
+        cell = cells[row]
+        raise JobError(
+            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cell}, which is far from the other values and "
+            f"often stands for none. Ignore it with `classes: {{'{cell}': null}}`, or keep it with "
+            f"`classes: {{'{cell}': '{cell}'}}`."
+        )
+
+
+def refuse_too_large(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
+    """Such as the fill values 1e20 and -3.4e38."""
+    is_too_large = numbers.abs() >= TOO_LARGE
+    if is_too_large.any():
+        row = is_too_large.idxmax()
+        raise JobError(
+            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cells[row]}, which is too large to learn. If it "
+            f"stands for no value, ignore it with `classes: {{'{cells[row]}': null}}`. Else use a larger unit."
+        )
+
+
+def warn_of_classes(names: pd.Series, path: Path) -> None:
+    """Only of negative ones, as 255 and 999 are also the codes of real classes."""
+    distinct = names.drop_duplicates()
+    codes = pd.to_numeric(distinct, errors="coerce").astype(float)
+    is_sentinel = (_are_usual(codes) & (codes < 0)) | (codes <= -TOO_LARGE)
+    for name in distinct[is_sentinel]:
+        log.warning(
+            "%s: %s is taken to be a class. If it means no value, write `classes: {%s: null}`.", path.name, name, name
+        )
+
+
+def _are_usual(numbers: pd.Series) -> pd.Series:
     """To the precision of 32 bits."""
     is_usual = np.isclose(numbers.to_numpy()[:, None], _USUAL, rtol=1e-7, atol=0).any(axis=1)
     return pd.Series(is_usual, numbers.index)
 
 
-def are_sentinels(numbers: pd.Series) -> pd.Series:
-    """The usual ones that stand apart from the measurements: further off than those span, or alone below zero."""
-    is_usual = are_usual_sentinels(numbers)
+def _stand_apart(numbers: pd.Series) -> pd.Series:
+    """The usual sentinels that are well beyond the measurements, or alone below zero."""
+    is_usual = _are_usual(numbers)
     measurements = numbers[~is_usual]
     lowest = measurements.min()
     highest = measurements.max()
-    span = highest - lowest
-    is_far_off = (numbers < lowest - span) | (numbers > highest + span)
+    margin = _MARGIN * (highest - lowest)
+    is_beyond = (numbers < lowest - margin) | (numbers > highest + margin)
     is_alone_below_zero = (numbers < 0) & (lowest >= 0)
-    return is_usual & (is_far_off | is_alone_below_zero)
+    return is_usual & (is_beyond | is_alone_below_zero)

@@ -70,10 +70,9 @@ def read_delimited(path: Path, encoding: str | None) -> pd.DataFrame:
     text = decode(path.read_bytes(), encoding, path).text
     csv.field_size_limit(max(csv.field_size_limit(), 2 * len(text)))  # A polygon's WKT can be long.
     for delimiter in _DELIMITERS:
-        if _skip_to_header(_numbered_rows(text, delimiter)):
-            _check_quotes_are_closed(text, delimiter, path)
         table = _table_below_header(_numbered_rows(text, delimiter), path)
         if table is not None:
+            _check_quotes_are_closed(text, delimiter, path)
             return table
     first_line = next((line for line in text.splitlines() if line.strip()), "")
     raise JobError(f"{path} has no header with `lon` and `lat`, or with `geometry`. It starts: {first_line[:100]!r}.")

@@ -12,7 +12,6 @@ import geopandas as gpd
 import numpy as np
 import pandas as pd
 
-from prestomap.models.heads.targets import TOO_LARGE
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels import sentinels, tables
@@ -67,11 +66,11 @@ def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path
     if spec.task == "regression":
         cells = entries["typed"].map(unguarded).astype(str).rename(column)
         numbers = parse_numbers(cells, path, features.attrs.get("decimal", "."))
-        _check_no_sentinel(numbers[~is_renamed], cells, path)
-        _check_not_too_large(numbers, cells, path)
-        return LabelValues(numbers, blank, ignored, {})
+        sentinels.refuse_among_measurements(numbers[~is_renamed], cells, path)
+        sentinels.refuse_too_large(numbers, cells, path)
+        return LabelValues(numbers.dropna(), blank + int(numbers.isna().sum()), ignored, {})
 
-    _warn_of_sentinel_classes(entries["text"][~is_renamed], path)
+    sentinels.warn_of_classes(entries["text"][~is_renamed], path)
     new_names = entries["key"].map(renames).astype(str)
     names = _one_spelling(entries["text"].mask(is_renamed, new_names).astype(str), path)
     spellings = _spellings(entries.assign(name=names.to_numpy())[~is_renamed])
@@ -114,39 +113,6 @@ def _warn_of_words_for_nothing(blanks: pd.Series, task: str, path: Path) -> None
         return
     advice = "" if task == "regression" else f" To keep a class, write `classes: {{'{words[-1]}': '{words[-1]}'}}`."
     log.warning("%s: %s is taken to mean no value.%s", path.name, some([f"`{word}`" for word in words]), advice)
-
-
-def _check_no_sentinel(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
-    is_sentinel = sentinels.are_sentinels(numbers[numbers.abs() < TOO_LARGE])
-    if is_sentinel.any():
-        row = is_sentinel.idxmax()
-        cell = cells[row]
-        raise JobError(
-            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cell}, which is far from the other values and "
-            f"often stands for none. Ignore it with `classes: {{'{cell}': null}}`, or keep it with "
-            f"`classes: {{'{cell}': '{cell}'}}`."
-        )
-
-
-def _check_not_too_large(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
-    is_too_large = numbers.abs() >= TOO_LARGE
-    if is_too_large.any():
-        row = is_too_large.idxmax()
-        raise JobError(
-            f"{path}, {cells.index.name} {row}: `{cells.name}` is {cells[row]}, which is too large to learn. If it "
-            f"stands for no value, ignore it with `classes: {{'{cells[row]}': null}}`. Else use a larger unit."
-        )
-
-
-def _warn_of_sentinel_classes(names: pd.Series, path: Path) -> None:
-    """Only of negative ones, as 255 and 999 are also the codes of real classes."""
-    distinct = names.drop_duplicates()
-    codes = pd.to_numeric(distinct, errors="coerce").astype(float)
-    is_sentinel = sentinels.are_usual_sentinels(codes) | (codes.abs() >= TOO_LARGE)
-    for name in distinct[is_sentinel & (codes < 0)]:
-        log.warning(
-            "%s: %s is taken to be a class. If it means no value, write `classes: {%s: null}`.", path.name, name, name
-        )
 
 
 def _count_whole_features(is_true_of_entry: pd.Series) -> int:

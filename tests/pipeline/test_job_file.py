@@ -72,6 +72,7 @@ def test_class_names_that_yaml_would_turn_into_booleans_stay_text(tmp_path):
         (CLEAN + "metatrain: {iterations: 99999999999}", "`metatrain.iterations` is 99999999999"),
         (CLEAN + 'title: "C:\\Users"', "put Windows paths in single quotes"),
         (CLEAN + "title: a\x1b", "the control character U+001B"),
+        (f"```yaml\n{CLEAN}```", "remove any lines of ```"),
         (CLEAN + "title: &a [*a]", "a section holds itself"),
         pytest.param(CLEAN + "title: " + "[\n" * 3000, "nested more than 20 deep", id="brackets"),
         ("", "holds no `key: value` lines"),

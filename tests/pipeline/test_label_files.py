@@ -11,8 +11,9 @@ import pandas as pd
 import pytest
 import shapely
 
-from prestomap.pipeline import JobError
+from prestomap.pipeline import Job, JobError
 from prestomap.pipeline.job.fields import VectorFile
+from prestomap.pipeline.labels.region import read_region
 from prestomap.pipeline.labels.values import find_column
 from prestomap.pipeline.labels.vectors import read_features
 
@@ -57,6 +58,12 @@ def write_shapefile(path, names, encoding, column="crop"):
 def test_excels_kinds_of_text_need_no_key(tmp_path, name, options):
     table_with(FRENCH).to_csv(tmp_path / name, index=False, **options)
     assert rows_of(tmp_path / name) == rows_with(FRENCH)
+
+
+@pytest.mark.parametrize("sign", ["™", "№", "✓ lúa", "Ⅱ"])
+def test_sound_utf8_is_never_taken_for_windows_1252(tmp_path, sign):
+    write_shapefile(tmp_path / "a.shp", [sign, "wheat", "wheat"], "utf-8")
+    assert rows_of(tmp_path / "a.shp") == rows_with([sign, "wheat", "wheat"])
 
 
 def test_only_windows_1252_that_was_not_named_is_remarked_on(tmp_path, caplog):
@@ -188,3 +195,17 @@ def test_a_quote_that_is_never_closed_does_not_swallow_the_rows_below(tmp_path):
     (tmp_path / "a.csv").write_text('lon,lat,crop\n3,50,oats\n3,51,"rye\n3,52,oats\n')
     with pytest.raises(JobError, match="line 3 opens a quote"):
         rows_of(tmp_path / "a.csv")
+
+
+def test_a_prj_that_is_not_utf8_is_named(tmp_path):
+    write_shapefile(tmp_path / "a.shp", FRENCH, "utf-8")
+    prj = tmp_path / "a.prj"
+    prj.write_text(prj.read_text().replace("WGS_1984", "Système"), encoding="cp1252")
+    with pytest.raises(JobError, match=re.escape("Remove any .prj file")):
+        rows_of(tmp_path / "a.shp")
+
+
+def test_a_region_is_read_like_labels(tmp_path):
+    (tmp_path / "a.csv").write_text('名称,wkt\n水田,"POLYGON ((3 50, 4 50, 4 51, 3 50))"', encoding="gbk")
+    job = Job(region={"file": "a.csv", "encoding": "gbk"}, period={"start": "2021-03"}, output="out").at(tmp_path)
+    assert read_region(job).bounds == (3, 50, 4, 51)

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from prestomap.models.errors import ModelError
+from prestomap.models.heads.targets import encode_targets
 from prestomap.pipeline import JobError
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.dates import label_dates
@@ -70,6 +72,12 @@ def test_a_list_in_a_cell_is_several_classes():
     assert values_of([["oak", "ash"], np.array(["elm"])], "multilabel") == ["ash;oak", "elm"]
 
 
+def test_wide_digits_are_numbers_and_a_superscript_is_not():
+    assert values_of(["\uff11\uff0e\uff15", "\u22122"], "regression") == [1.5, -2]
+    with pytest.raises(JobError, match="not a number"):
+        values_of(["10²", "1"], "regression")
+
+
 def test_round_thousands_are_not_taken_for_a_whole_number_with_zeros():
     assert values_of(["2.000", "1.250,5", "980,5"], "regression") == [2000, 1250.5, 980.5]
 
@@ -80,6 +88,8 @@ def test_round_thousands_are_not_taken_for_a_whole_number_with_zeros():
         (["-0.2", "0.8"], "-9999"),
         (["0", "14000"], "-9999.0"),
         (["0", "100"], "255"),
+        (["-40", "40"], "-99"),
+        (["500", "8000"], "9999"),
         (["3", "9"], "-9999.900390625"),
         (["3", "9"], "-3.4028234663852886e+38"),
         (["3", "9"], "1e39"),
@@ -93,7 +103,13 @@ def test_a_sentinel_among_measurements_is_refused_with_the_way_to_ignore_it(othe
 
 def test_a_measurement_that_only_looks_like_a_sentinel_is_kept():
     assert values_of(["-400", "-99", "255", "999", "1200"], "regression") == [-400, -99, 255, 999, 1200]
+    assert values_of(["0", "254", "255"], "regression") == [0, 254, 255]
     assert values_of(["1", "2", "999"], "regression", classes={"999": "999"}) == [1, 2, 999]
+
+
+def test_a_head_refuses_a_target_that_32_bits_cannot_hold():
+    with pytest.raises(ModelError, match="too large to learn"):
+        encode_targets(np.array([1, 1e39]), "regression")
 
 
 def test_a_sentinel_among_classes_is_named(caplog):
@@ -125,8 +141,14 @@ def test_dates_as_people_and_programs_write_them(cells, months):
     ("cells", "problem"),
     [
         (["19-06-03", "19-06-25"], "could have the day or the year first"),
+        (["Mon 03/06/2019"], "could have the day or the month first"),
+        (["03 / 06 / 2019"], "could have the day or the month first"),
+        (["00/06/19", "15/06/19"], "could have the day or the year first"),
         (["25/06/2019", "07/25/2019", "03/04/2019"], "could have the day or the month first"),
-        *(([cell], "is not a date") for cell in ("Jun-19", "2019/20", "190603", "18050", "today", "10:30", "-9999")),
+        *(
+            ([cell], "is not a date")
+            for cell in ("Jun-19", "2019/20", "190603", "03062019", "18050", "today", "10:30", "-9999")
+        ),
     ],
 )
 def test_a_date_in_doubt_is_refused(cells, problem):
