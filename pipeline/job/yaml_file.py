@@ -31,8 +31,13 @@ class _Loader(yaml.SafeLoader):
     }
 
 
+def _as_text(loader: _Loader, node: yaml.ScalarNode) -> str:
+    return str(loader.construct_scalar(node))
+
+
+# Also where the file names a type, as in `!!int 010`.
 for _type in ("bool", "int", "float", "timestamp", "binary"):
-    _Loader.add_constructor(_TAG + _type, lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(_TAG + _type, _as_text)
 
 
 class _Dumper(yaml.SafeDumper):
