@@ -27,7 +27,9 @@ from prestomap.stac.sources.passes import group_passes, naming, readers
 CLOUD_AND_SHADOW = (3, 8, 9, 10)
 # Dark areas, vegetation, bare land, water, unclassified and snow. A code that is not known is not clear.
 CLEAR = (2, 4, 5, 6, 7, 11)
-DARK_AND_WATER = (2, 6)
+# The classes in which a band's reflectance can come out as zero. Under a low sun, blue does so over plants too.
+_DARK = (2, 6)
+_DARK_IN_BLUE = (2, 4, 6)
 _SCALE = 1e-4
 # With the offset, the number 1 along a swath's edge is -0.0999. The highest that is no fill is 3.2767.
 _MEASURABLE = (-0.099, 3.3)
@@ -158,13 +160,14 @@ class _Sky(NamedTuple):
     """What one scene's classes say of a grid.
 
     Attributes:
-        clear: The pixels that are wholly clear, and `is_dark` those in which a reflectance of zero is to be expected.
+        clear: The pixels that are wholly clear.
+        is_dark: For a band, the pixels in which a reflectance of zero is to be expected.
         sparse_clear: The clear ones among a `guards.sparse` few of its 10 m pixels.
         cell_metres: The size of the cells that this was judged by.
     """
 
     clear: Mask
-    is_dark: Callable[[], Mask]
+    is_dark: Callable[[str], Mask]
     sparse_clear: Mask
     cell_metres: float = math.inf
     ground: Ground | None = None
@@ -180,7 +183,7 @@ def _read_sky(scene: Scene, grid: PixelGrid, network: Network, cloud_buffer: flo
     fine = grid.finest
     if SCL not in scene.assets:
         everywhere = np.ones(grid.shape, bool)
-        return _Sky(everywhere, lambda: everywhere, guards.sparse(np.ones(fine.shape, bool)))
+        return _Sky(everywhere, lambda band: everywhere, guards.sparse(np.ones(fine.shape, bool)))
     halo = math.ceil(cloud_buffer / fine.resolution)
     inner = slice(halo, -halo or None)
     with naming(scene):
@@ -202,7 +205,7 @@ def _read_sky(scene: Scene, grid: PixelGrid, network: Network, cloud_buffer: flo
             clear &= distance_transform_edt(~cloud, sampling=fine.resolution) > cloud_buffer
     return _Sky(
         clear=on_grid(clear),
-        is_dark=lambda: on_grid(with_class(DARK_AND_WATER)),
+        is_dark=lambda band: on_grid(with_class(_DARK_IN_BLUE if band == "B02" else _DARK)),
         sparse_clear=guards.sparse(clear[inner, inner]),
         cell_metres=lookup.pixel_metres,
         ground=lookup.ground,
@@ -228,12 +231,12 @@ def _read_band(
         return SortableWindow.of_reflectance(raw, lookup)
     if not grid.is_coarse:
         on_grid = raw.at(lookup)
-        is_edge = (on_grid.stored == _EDGE_OR_DARKEST) & ~sky.is_dark()
+        is_edge = (on_grid.stored == _EDGE_OR_DARKEST) & ~sky.is_dark(band)
         return SortableWindow.of_reflectance(on_grid._replace(valid=on_grid.valid & ~is_edge), Lookup.identity(grid))
     means = coarse.average(raw, lookup, grid.factor)
     if is_doubtful.any():
         without_edge = coarse.average(raw._replace(valid=raw.valid & ~is_doubtful), lookup, grid.factor)
-        means = np.where(sky.is_dark(), means, without_edge)
+        means = np.where(sky.is_dark(band), means, without_edge)
     return SortableWindow.of(means, Lookup.identity(grid))
 
 

@@ -64,7 +64,8 @@ def medians(source, collection, convert):
 def reflectance(source, band):
     def convert(asset):
         clear = ~np.isin(asset("SCL"), [0, 1, 3, 8, 9, 10]) & (asset(band) > 0)
-        return np.where(clear, asset(band) / 10_000, np.nan)
+        is_artefact = (asset(band) == 1) & ~np.isin(asset("SCL"), [2, 4, 6] if band == "B02" else [2, 6])
+        return np.where(clear & ~is_artefact, asset(band) / 10_000, np.nan)
 
     return medians(source, "sentinel-2-l2a", convert)
 

@@ -47,6 +47,11 @@ def test_over_water_the_number_1_of_an_old_scene_is_the_darkest_reflectance(tmp_
     assert_allclose(red([optical_item(tmp_path, "a", [1, 1, 1], [6, 2, 4])], 3), [1e-4, 1e-4, NAN], atol=1e-7)
 
 
+def test_over_plants_the_number_1_of_an_old_scene_is_the_darkest_blue(tmp_path):
+    made = composited([optical_item(tmp_path, "a", [1, 1], [4, 5])])
+    assert_allclose(made.values["B02"][0, :2], [1e-4, NAN], atol=1e-7)
+
+
 def test_an_edge_does_not_darken_a_coarse_pixel(tmp_path):
     item = optical_item(tmp_path, "a", [[1, 800, 1, 1], [800, 800, 1, 1]], [[4, 4, 6, 6]] * 2)
     grid = PixelGrid.from_corner(32631, LEFT, TOP, (1, 2), 20)

@@ -219,7 +219,7 @@ def test_values_do_not_depend_on_the_window_or_on_its_parts(tmp_path, resolution
 @RESOLUTIONS
 @pytest.mark.parametrize("source", [OpticalSource(assets=dict.fromkeys(OPTICAL[1:])), RadarSource()], ids=["s2", "s1"])
 def test_overviews_save_most_of_the_bytes(tmp_path, source, resolution):
-    side = 1536
+    side = 1024
     if source.kind == "s2":
         feature = optical_item(tmp_path, np.full((side, side), 500), overviews=(2, 4, 8))
     else:
