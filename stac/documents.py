@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
 from pystac import Link
 from pystac_client.exceptions import APIError
@@ -27,7 +28,15 @@ def links(document: Json, *relations: str) -> list[Json]:
 
 
 def has_href(link: Json) -> bool:
-    return isinstance(link.get("href"), str) and bool(link["href"].strip())
+    """One that can be followed."""
+    href = link.get("href")
+    if not isinstance(href, str) or not href.strip():
+        return False
+    try:
+        urlparse(href)
+    except ValueError:
+        return False
+    return True
 
 
 class Documents:

@@ -49,7 +49,7 @@ MALFORMATIONS = (
     lambda item: item.update(geometry={"type": "Polygon", "coordinates": [[[1, 2]]]}, bbox=None),
     lambda item: item["properties"].update(datetime="in June"),
     lambda item: next(iter(item["assets"].values())).update(href=None),
-    lambda item: next(iter(item["assets"].values())).update({"raster:bands": [{"scale": "small"}]}),
+    lambda item: next(iter(item["assets"].values())).update({"raster:scale": "small"}),
     lambda item: item["assets"].pop(next(iter(item["assets"]))),
 )
 
