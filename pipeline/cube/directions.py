@@ -102,9 +102,7 @@ def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Seq
     """
     sensor = source.sensor
     fixed = sensor.fixed_direction(source)
-    asked = fingerprint((source.collection, fixed or "auto"))
-    kept = _saved(run.output, asked)
-    directions = dict(kept)
+    directions = _saved(run.output, source)
     for block in run.grid.blocks:
         zone = block.extent.zone
         ever = scenes_of(block)
@@ -130,16 +128,38 @@ def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Seq
                 " or ".join(in_use),
                 scenes[0].direction,
             )
-    if directions != kept:
-        squares = {name: choice.direction for name, choice in directions.items()}
-        holes = {name: choice.hole.wkb_hex for name, choice in directions.items() if choice.hole is not None}
-        run.output.write_json(names.DIRECTIONS, {"source": asked, "squares": squares, "holes": holes})
     return directions
 
 
-def _saved(output: Output, asked: str) -> dict[str, Choice]:
+def remember_directions(output: Output, source: Source, directions: Directions) -> None:
+    if directions != _saved(output, source):
+        squares = {name: choice.direction for name, choice in directions.items()}
+        holes = {name: choice.hole.wkb_hex for name, choice in directions.items() if choice.hole is not None}
+        output.write_json(names.DIRECTIONS, {"source": _asked(source), "squares": squares, "holes": holes})
+
+
+def areas_by_direction(
+    directions: Directions, block: Block, grid: Grid
+) -> Iterator[tuple[shapely.Geometry, str | None]]:
+    """A block's region in parts, each with the direction that is used there, if there is one."""
+    zone = block.extent.zone
+    for square in squares_in(block.extent.bounds):
+        area = footprint.polygonal(_area(zone, square, grid).intersection(block.region))
+        choice = directions.get(square_name(zone, square))
+        if choice is None or choice.hole is None:
+            yield area, choice.direction if choice else None
+        else:
+            yield area.difference(choice.hole), choice.direction
+            yield area.intersection(choice.hole), _OTHER[choice.direction]
+
+
+def _asked(source: Source) -> str:
+    return fingerprint((source.collection, source.sensor.fixed_direction(source) or "auto"))
+
+
+def _saved(output: Output, source: Source) -> dict[str, Choice]:
     saved = output.read_json(names.DIRECTIONS) or {}
-    if saved.get("source") != asked:
+    if saved.get("source") != _asked(source):
         return {}
     holes = {name: shapely.from_wkb(text) for name, text in saved.get("holes", {}).items()}
     return {name: Choice(direction, holes.get(name)) for name, direction in saved["squares"].items()}

@@ -1,25 +1,21 @@
 """What the search of a source came to, for the plan and the report."""
 
 import logging
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-import shapely
-
+from prestomap.pipeline.cube.holes import HoleCounter
 from prestomap.pipeline.cube.saved_scenes import SavedScenes
 from prestomap.pipeline.grid import Block, Grid
 from prestomap.pipeline.runtime.progress import counted
 from prestomap.stac import inventory
 from prestomap.stac.months import Month
-from prestomap.stac.scene import Frozen, Scene
+from prestomap.stac.scene import Frozen
 from prestomap.stac.settings import Source
 
 log = logging.getLogger(__name__)
 
 _IDS_SHOWN = 3
-# Footprints are rough, so a smaller share of the region says nothing.
-_SMALLEST_HOLE = 0.01
 
 
 class LeftOut(Frozen):
@@ -33,7 +29,7 @@ class Findings(Frozen):
         passes: The number of scenes over an average tile.
         left_out: By reason.
         never_covered: The share of the region that no scene of the period covers.
-        holes: The share that none covers, for each month in which that is more, but not all.
+        holes: The share that none covers, for each month in which that is more and that has scenes.
     """
 
     origin: str
@@ -55,6 +51,10 @@ class Findings(Frozen):
             months_by_share[f"{share:.0%}"].append(month)
         parts += [f"{share} of the region in {', '.join(months)}" for share, months in months_by_share.items()]
         return "; ".join(parts)
+
+    def with_holes(self, counter: HoleCounter) -> "Findings":
+        holes = {"never_covered": counter.never_covered, "holes": counter.by_month(self.empty_months)}
+        return self.model_copy(update=holes)
 
     def tell(self, source: Source) -> None:
         name = source.kind
@@ -92,9 +92,7 @@ class FindingsCounter:
         self._unmatched = set(source.exclude)
         self._origin = ""
         self._tile_passes = 0.0
-        self._area = 0.0
-        # By month, and with None for the whole period.
-        self._uncovered: defaultdict[Month | None, float] = defaultdict(float)
+        self._holes = HoleCounter(() if self._sensor.is_timeless else period)
 
     def add(self, saved: SavedScenes, block: Block | None) -> None:
         """Scenes that were saved earlier and have since been withdrawn count too, as their months are kept."""
@@ -112,32 +110,19 @@ class FindingsCounter:
             outline = block.region.convex_hull
             covered = sum(scene.footprint.intersection(outline).area for scene in scenes)
             self._tile_passes += covered / outline.area * len(block)
-            self._add_holes(scenes, block.region)
+            if not self._sensor.has_directions:  # Its holes depend on the directions, which are chosen later.
+                self._holes.add(block.region, scenes)
         self._unmatched -= saved.last_left_out.keys()
         for item, reason in saved.last_left_out.items():
             kind = inventory.SUPERSEDED if reason.startswith(inventory.SUPERSEDED) else reason
             self._reasons[kind] += 1
             self._examples[kind] = [*self._examples[kind], item][:_IDS_SHOWN]
 
-    def _add_holes(self, scenes: Sequence[Scene], region: shapely.Geometry) -> None:
-        stretch = math.cos(math.radians(region.centroid.y))
-        self._area += region.area * stretch
-        months = () if self._sensor.is_timeless else self._period
-        for month in (None, *months):
-            footprints = [scene.footprint for scene in scenes if month in (None, scene.month)]
-            self._uncovered[month] += region.difference(shapely.union_all(footprints)).area * stretch
-
-    def _share_lacking(self, month: Month | None) -> float:
-        share = self._uncovered[month] / self._area if self._area else 0
-        return round(share, 3) if share >= _SMALLEST_HOLE else 0
-
     def findings(self, grid: Grid) -> Findings:
         if not self._scenes:
             raise inventory.nothing_usable(self._source, self._origin, self._examples, grid.region, self._period)
         empty = [] if self._sensor.is_timeless else [month for month in self._period if month not in self._scenes]
-        never_covered = self._share_lacking(None)
-        by_month = {str(month): self._share_lacking(month) for month in self._period if month in self._scenes}
-        return Findings(
+        findings = Findings(
             origin=self._origin,
             scenes=self._scenes.total(),
             passes=round(self._tile_passes / len(grid), 1),
@@ -147,6 +132,5 @@ class FindingsCounter:
                 reason: LeftOut(count=count, examples=self._examples[reason]) for reason, count in self._reasons.items()
             },
             unmatched_excludes=sorted(self._unmatched),
-            never_covered=never_covered,
-            holes={month: share for month, share in by_month.items() if share >= never_covered + _SMALLEST_HOLE},
         )
+        return findings.with_holes(self._holes)

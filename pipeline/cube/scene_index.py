@@ -8,7 +8,15 @@ import numpy as np
 import shapely
 
 from prestomap.pipeline.cube.composite import Composite
-from prestomap.pipeline.cube.directions import Directions, choose_directions, described, directions_in
+from prestomap.pipeline.cube.directions import (
+    Directions,
+    areas_by_direction,
+    choose_directions,
+    described,
+    directions_in,
+    remember_directions,
+)
+from prestomap.pipeline.cube.holes import HoleCounter
 from prestomap.pipeline.cube.saved_scenes import SavedScenes, SceneFiles, scene_key
 from prestomap.pipeline.cube.search import LabelMonths, Refresh, Searches
 from prestomap.pipeline.fingerprint import fingerprint
@@ -103,6 +111,9 @@ class SceneIndex:
         self.weather_source = next((source for source in every_source if source.sensor.has_own_grid), None)
         self.listing = lru_cache(_LISTINGS_KEPT)(self._listing)
         self._spellings = (run.output.read_json(names.ADOPTED_SCENES) or {}).get("spellings", {})
+        self._directed = next((source for source in self.sources if source.sensor.has_directions), None)
+        if self._directed and not run.only_checks:
+            self._find_holes(self._directed)
         for source in every_source:
             self.searches.findings[source.kind].tell(source)
 
@@ -117,10 +128,29 @@ class SceneIndex:
 
     @cached_property
     def directions(self) -> Directions:
-        for source in self.sources:
-            if source.sensor.has_directions:
-                return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).saved.scenes)  # noqa: B023
-        return {}
+        """Once they are used, the output keeps to them."""
+        if self._directed:
+            remember_directions(self.run.output, self._directed, self._chosen_directions)
+        return self._chosen_directions
+
+    @cached_property
+    def _chosen_directions(self) -> Directions:
+        source = self._directed
+        if source is None:
+            return {}
+        return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).saved.scenes)
+
+    def _find_holes(self, source: Source) -> None:
+        """Only the scenes of the direction in use at a place cover it."""
+        counter = HoleCounter(self.months)
+        for block in self.run.grid.blocks:
+            listing = self.listing(source.kind, block)
+            in_period = [scene for scene in listing.scenes if scene.month in self.months]
+            for area, direction in areas_by_direction(self._chosen_directions, block, self.run.grid):
+                nearby = listing.touching(area)
+                counter.add(area, [scene for scene in in_period if scene.direction == direction and scene.id in nearby])
+        findings = self.searches.findings
+        self.searches.findings = findings | {source.kind: findings[source.kind].with_holes(counter)}
 
     def _listing(self, sensor: str, block: Block | None) -> Listing:
         saved = self.searches.load(sensor, block)

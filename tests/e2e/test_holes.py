@@ -175,6 +175,16 @@ def test_the_plan_and_the_report_give_the_share_and_the_months_that_a_source_lac
     assert f"<td>{lacks}</td>" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("settings", "never_covered", "holes"),
+    [({}, 0, {"2023-07": 1}), ({"direction": "descending"}, 0.5, {"2023-06": 1})],
+)
+def test_radar_of_the_direction_that_is_not_used_fills_no_hole(small_farm, tmp_path, settings, never_covered, holes):
+    passes = [("2023-06-05", "ascending", 0.1, strip(-0.2, 1.2)), ("2023-07-05", "descending", 0.1, strip(0.5, 1.2))]
+    radar = pipeline.plan(radar_job(small_farm, tmp_path, passes, settings)).stages["plan"]["sources"]["s1"]
+    assert (radar["never_covered"], radar["holes"]) == (pytest.approx(never_covered, abs=0.005), holes)
+
+
 def test_a_region_without_the_default_elevation_is_told_of_nasadem(tmp_path):
     with rehearsal(Holdings()) as fake:
         sources = {"s2": None, "s1": None, "weather": None}
