@@ -9,13 +9,12 @@ from urllib.parse import quote, urlparse
 import requests
 
 from prestomap.stac import s3, signing
-from prestomap.stac.errors import GONE, SourceError
+from prestomap.stac.errors import GONE, REFUSED, SourceError
 from prestomap.stac.network import FIRST_BYTE, PatientSession, budget_for, mirrored
 from prestomap.stac.providers import CDSE_BUCKET, CDSE_ENDPOINT, OPEN_BUCKETS, is_blob
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
 
-REFUSED = (401, 403)
 _LOCAL_READS = 4
 _REMOTE_READS = 16
 # GDAL's own threads do not see the options of the thread that reads, and what fails in them fails silently.

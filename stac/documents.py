@@ -12,7 +12,7 @@ from pystac_client.exceptions import APIError
 from pystac_client.stac_api_io import StacApiIO
 
 from prestomap.stac.access import is_local, request
-from prestomap.stac.errors import BadFileError, ReadError
+from prestomap.stac.errors import BadFileError, ReadError, advice_if_refused
 from prestomap.stac.item import asset_at
 from prestomap.stac.network import PatientSession
 from prestomap.stac.privacy import public_site, public_url, without_echo
@@ -63,7 +63,8 @@ class Documents:
                 raise error.__context__ from None
             status = getattr(error, "status_code", None)
             answer = " ".join(re.sub("<[^>]*>", " ", without_echo(str(error), self.location)).split())
-            raise ReadError(f"{self._name(href)} answered HTTP {status}: {answer[:200]}", status) from None
+            message = f"{self._name(href)} answered HTTP {status}: {answer[:200].rstrip('.')}"
+            raise ReadError(message + advice_if_refused(status), status) from None
         except OSError as error:
             status = 404 if isinstance(error, FileNotFoundError) else None
             raise ReadError(f"{self._name(href)} cannot be read ({error.strerror})", status) from None
@@ -75,8 +76,9 @@ class Documents:
 
     def _from_bucket(self, href: str) -> Any:
         response = request("GET", asset_at(href), self.session)
-        if response.status_code != 200:
-            raise ReadError(f"{self._name(href)} answered HTTP {response.status_code}", response.status_code)
+        status = response.status_code
+        if status != 200:
+            raise ReadError(f"{self._name(href)} answered HTTP {status}{advice_if_refused(status)}", status)
         return json.loads(response.content)
 
     def _name(self, href: str) -> str:

@@ -4,6 +4,14 @@ from prestomap.errors import PrestomapError
 from prestomap.stac.privacy import redact
 
 GONE = (404, 410)
+REFUSED = (401, 403)
+
+
+def advice_if_refused(status: int | None) -> str:
+    """The end of a message about an HTTP status, without a full stop."""
+    if status not in REFUSED:
+        return ""
+    return ". If it needs a SAS token or keys, check that they are given, may read it, and have not expired"
 
 
 class SourceError(PrestomapError):

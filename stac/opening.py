@@ -14,9 +14,9 @@ import requests
 from rasterio.errors import RasterioError
 from rasterio.session import DummySession
 
-from prestomap.stac.access import REFUSED, Location, is_local, locate, note_region
+from prestomap.stac.access import Location, is_local, locate, note_region
 from prestomap.stac.budget import Budget
-from prestomap.stac.errors import GONE, BadFileError, ReadError
+from prestomap.stac.errors import GONE, REFUSED, BadFileError, ReadError, advice_if_refused
 from prestomap.stac.network import FIRST_BYTE, THROTTLED, backoff, budget_for, mirrored, retry_after
 from prestomap.stac.privacy import redact
 from prestomap.stac.scene import Asset
@@ -62,7 +62,7 @@ def with_dataset(asset: Asset, network: Network, use: Callable[[rasterio.Dataset
     if all(status in (200, 206, 416) for status in statuses) and all(_NO_RASTER in cause for cause in causes):
         raise BadFileError(f"{asset.href} is not a raster")
     if statuses[-1] not in (None, 200, 206) and location.url:
-        message = f"{asset.href} answered HTTP {statuses[-1]}"
+        message = f"{asset.href} answered HTTP {statuses[-1]}{advice_if_refused(statuses[-1])}"
     raise ReadError(message, statuses[-1])
 
 

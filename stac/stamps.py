@@ -96,13 +96,13 @@ def _chunk_facts(asset: Asset, month: Month) -> list[Any] | None:
     """The facts of the files that hold one month of a Zarr array, so that adding a month changes no other's stamp."""
     import zarr  # These take half a second to import, and only a Zarr source needs them.
 
-    from prestomap.stac.remote_zarr import open_zarr
+    from prestomap.stac.remote_zarr import DAMAGE, local_store, open_zarr
 
     folder = Path(asset.href, str(asset.variable))
     try:
         array = open_zarr(asset, Network())[asset.variable]
-        stored = zarr.open_array(folder, mode="r")
-    except (ReadError, KeyError, OSError, ValueError):
+        stored = zarr.open_array(local_store(folder), mode="r")
+    except (ReadError, *DAMAGE):
         return None
 
     chunk_numbers = []

@@ -31,8 +31,17 @@ def keep_if_gone(entry: Entry | None, wanted: Provenance, errors: Iterable[ReadE
         return []
     gone = [error.scene for error in errors if error.is_for_good and error.scene in entry.details["scenes"]]
     if gone:
-        entry.details |= {_STANDS_FOR: wanted.fingerprint, _GONE: gone}
+        keep(entry, wanted, gone)
     return gone
+
+
+def keep(entry: Entry, wanted: Provenance, gone: Sequence[str]) -> None:
+    """Let a stale entry stand for the one that is wanted. `gone` names what that would lack."""
+    entry.details |= {_STANDS_FOR: wanted.fingerprint, _GONE: list(gone)}
+
+
+def is_kept_for(entry: Entry, wanted: Provenance) -> bool:
+    return entry.details.get(_STANDS_FOR) == wanted.fingerprint
 
 
 def is_asked_for(entry: Entry | None, wanted: Provenance) -> bool:
@@ -49,7 +58,7 @@ class KeptMonths:
         """Whether a stored result is to be used: it is current, or it could be made again only from less."""
         is_current = entry.provenance.fingerprint == wanted.fingerprint
         gone = listing.gone_from(entry.details, month)
-        if entry.details.get(_STANDS_FOR) == wanted.fingerprint:
+        if is_kept_for(entry, wanted):
             gone = entry.details[_GONE]
         elif is_asked_for(entry, wanted) and listing.listed(listing.of_month(month)):
             return False

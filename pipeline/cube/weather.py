@@ -10,7 +10,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from prestomap.models import tensor_file
-from prestomap.pipeline.cube import keeping
+from prestomap.pipeline import wording
+from prestomap.pipeline.cube import keeping, weather_losses
 from prestomap.pipeline.cube.keeping import KeptMonths
 from prestomap.pipeline.cube.scene_index import Listing, SceneIndex
 from prestomap.pipeline.fingerprint import fingerprint
@@ -23,7 +24,7 @@ from prestomap.pipeline.storage.arrays import ZoneArrays, weather_file, weather_
 from prestomap.pipeline.storage.layers import Layer, Product
 from prestomap.pipeline.storage.output import Output
 from prestomap.pipeline.storage.provenance import Provenance
-from prestomap.pipeline.storage.records import SOLE, Loss, LostFileError, Records
+from prestomap.pipeline.storage.records import SOLE, File, Loss, LostFileError, Records, TaskResults
 from prestomap.pipeline.storage.shards import DECODING_ERRORS, ShardReader
 from prestomap.pipeline.storage.store import Store
 from prestomap.stac.bands import WEATHER
@@ -32,6 +33,7 @@ from prestomap.stac.months import Month
 from prestomap.stac.scene import Axes, Scene
 from prestomap.stac.settings import Network
 from prestomap.stac.sources import weather, weather_grid
+from prestomap.stac.sources.weather import MonthlyWeather
 
 log = logging.getLogger(__name__)
 
@@ -81,8 +83,8 @@ def _copy_key(zone: Zone, sensor: str, month: Month) -> str:
 
 
 @dataclass(frozen=True)
-class _ReduceTask(Task[Network, list[str]]):
-    """One month, for every zone. `data` is the fingerprint of its scenes alone. It returns those that are gone."""
+class _SourceMonth:
+    """One month of the source, for every zone. `data` is the fingerprint of its scenes alone."""
 
     month: Month
     scenes: Sequence[Scene]
@@ -90,27 +92,100 @@ class _ReduceTask(Task[Network, list[str]]):
     origins: Sequence[str]
     cells: Mapping[Zone, Axes]
 
+    def reduce(self, network: Network) -> MonthlyWeather:
+        return weather.composite(self.scenes, self.month, list(self.cells.values()), network)
+
+    def files(self, reduced: MonthlyWeather) -> dict[str, bytes]:
+        files = {}
+        for (zone, cells), fields in zip(self.cells.items(), reduced.areas, strict=True):
+            axes = {axis: np.array(centres) for axis, centres in cells.model_dump().items()}
+            files[names.weather(zone, self.month)] = tensor_file.pack("weather", {**fields, **axes}, {})
+        return files
+
+    def store(self, reduced: MonthlyWeather, results: TaskResults, is_tied_to_values: bool) -> None:
+        """Where the same scenes can give other values later, what is made from the month is tied to its values."""
+        files = self.files(reduced)
+        with results.writing() as writer:
+            for file, content in files.items():
+                writer.write(file, content)
+            details = writer.details()
+            details.update(keeping.scene_details(self.scenes, self.origins))
+            details.update(weather_losses.details(self.scenes, reduced))
+            details.update(data=self.data, notes=reduced.notes, has_gaps=reduced.has_gaps)
+            if is_tied_to_values:
+                details["values"] = fingerprint([File.of(content) for content in files.values()])
+                details["data"] = fingerprint(self.data, details["values"])
+
+    def losses(self, reduced: MonthlyWeather, results: TaskResults) -> list[str]:
+        """What the stored month has and `reduced` lacks, unless the job has asked for the change."""
+        entry = results.record.entries.get(SOLE)
+        if entry is None or keeping.is_asked_for(entry, results.wanted[SOLE]):
+            return []
+        if not weather_losses.is_read_alike(entry.details, self.scenes, self.origins):
+            return []
+        output = results.records.output
+        try:
+            stored_areas = [read_weather(output, zone, self.month, cells) for zone, cells in self.cells.items()]
+        except LostFileError:
+            return []
+        return weather_losses.losses(entry.details, stored_areas, reduced)
+
+
+@dataclass(frozen=True)
+class _ReduceTask(Task[Network, list[str]]):
+    """It returns what is gone, if the stored month is kept. `tied_to` is for the results that use the month."""
+
+    source: _SourceMonth
+    tied_to: str
+
     def describe(self, result: str) -> str:
-        return f"The weather of {self.month}"
+        return f"The weather of {self.source.month}"
 
     def run(self, shared: Network) -> list[str]:
         results = self.recorded
+        wanted = results.wanted[SOLE]
         try:
-            reduced = weather.composite(self.scenes, self.month, list(self.cells.values()), shared)
+            reduced = self.source.reduce(shared)
         except ReadError as error:
-            gone = keeping.keep_if_gone(results.record.entries.get(SOLE), results.wanted[SOLE], [error])
+            gone = keeping.keep_if_gone(results.record.entries.get(SOLE), wanted, [error])
             if not gone:
                 raise
             results.records.write(results.key, results.record)
             return gone
-        with results.writing() as writer:
-            for (zone, cells), fields in zip(self.cells.items(), reduced.areas, strict=True):
-                axes = {axis: np.array(centres) for axis, centres in cells.model_dump().items()}
-                writer.write(names.weather(zone, self.month), tensor_file.pack("weather", {**fields, **axes}, {}))
-            writer.details().update(
-                keeping.scene_details(self.scenes, self.origins), data=self.data, notes=reduced.notes
-            )
+        losses = self.source.losses(reduced, results)
+        if losses:
+            keeping.keep(results.record.entries[SOLE], wanted, losses)
+            results.records.write(results.key, results.record)
+            return losses
+        may_fill = reduced.has_gaps and weather.has_remote_store(self.source.scenes)
+        self.source.store(reduced, results, is_tied_to_values=may_fill)
         return []
+
+
+@dataclass(frozen=True)
+class _SecondLookTask(Task[Network, str | None]):
+    """A `stored` month for which a remote store lacked something. It returns why it could not be read, if so."""
+
+    source: _SourceMonth
+    stored: TaskResults
+
+    def describe(self, result: str) -> str:
+        return f"The weather of {self.source.month}"
+
+    def run(self, shared: Network) -> str | None:
+        self.stored.reread()
+        try:
+            reduced = self.source.reduce(shared)
+        except ReadError as error:
+            return str(error)
+        losses = self.source.losses(reduced, self.stored)
+        if losses:
+            return f"the store now lacks {wording.some(losses)}"
+        files = {file: File.of(content) for file, content in self.source.files(reduced).items()}
+        is_unchanged = files == self.stored.record.files and not self.stored.stale()
+        if not (is_unchanged and reduced.has_gaps):
+            self.source.store(reduced, self.stored, is_tied_to_values=True)
+        return None
 
 
 @dataclass(frozen=True)
@@ -163,7 +238,7 @@ class Weather:
     @cached_property
     def fingerprints(self) -> dict[Month, str]:
         """What results that use each month are tied to."""
-        return {task.month: task.data for task in self._tasks()}
+        return {task.source.month: task.tied_to for task in self._tasks()}
 
     def reduce(self) -> None:
         """Every tile needs every month of it, so a failure here ends the stage."""
@@ -175,8 +250,9 @@ class Weather:
 
         def note_gone(task: _ReduceTask, gone: list[str]) -> None:
             if gone:
-                self._kept.note(sensor.name, task.month, gone, is_stale=True)
+                self._kept.note(sensor.name, task.source.month, gone, is_stale=True)
 
+        self._look_again(self._listing)
         run_tasks(self._run, step, self._tasks(), self._run.job.network, collect=note_gone)
         vars(self).pop("fingerprints", None)
         for month in months:
@@ -184,26 +260,54 @@ class Weather:
                 for note in entry.details["notes"]:
                     log.warning("weather: %s.", note)
 
+    def _look_again(self, listing: Listing) -> None:
+        """At the stored months that a remote store may have more of by now."""
+        if self._run.only_checks:
+            return
+        tasks = []
+        for month in self._scenes.all_months:
+            source, results = self._expect(listing, month)
+            entry = results.record.entries.get(SOLE)
+            if entry is None or not weather.has_remote_store(source.scenes) or listing.gone_from(entry.details, month):
+                continue
+            has_gaps = entry.details.get("has_gaps", bool(entry.details["notes"]))
+            is_current = not results.stale()
+            if (is_current and has_gaps) or keeping.is_kept_for(entry, results.wanted[SOLE]):
+                tasks.append(_SecondLookTask(source, results))
+
+        def warn(task: _SecondLookTask, problem: str | None) -> None:
+            if problem:
+                log.warning("weather: %s could not be read again, and stays as it is: %s.", task.source.month, problem)
+
+        if tasks:
+            step = Step("weather with gaps", len(tasks), "months", quiet=True)
+            run_tasks(self._run, step, tasks, self._run.job.network, collect=warn)
+
+    def _expect(self, listing: Listing, month: Month) -> tuple[_SourceMonth, TaskResults]:
+        """The month as the source has it now, and the result that it should give."""
+        listed = listing.listed(listing.of_month(month))
+        data = self._data(listing, listed, month)
+        cells = fingerprint({zone.name: axes.model_dump() for zone, axes in self.cells.items()})
+        wanted = Provenance.of({"its scenes or their files": data.fingerprint, _CELLS: cells})
+        results = self._records.expect(str(month), Provenance(wanted.fingerprint, {**wanted.parts, **data.parts}))
+        return _SourceMonth(month, listed, data.fingerprint, listing.origins, self.cells), results
+
     def _tasks(self) -> Iterator[_ReduceTask]:
         listing = self._listing
         if listing is None or not self.cells:
             return
-        cells = fingerprint({zone.name: axes.model_dump() for zone, axes in self.cells.items()})
         for month in self._scenes.all_months:
-            scenes = listing.of_month(month)
-            listed = listing.listed(scenes)
-            data = self._data(listing, listed, month)
-            wanted = Provenance.of({"its scenes or their files": data.fingerprint, _CELLS: cells})
-            results = self._records.expect(str(month), Provenance(wanted.fingerprint, {**wanted.parts, **data.parts}))
+            source, results = self._expect(listing, month)
+            wanted = results.wanted[SOLE]
             entry = results.record.entries.get(SOLE)
-            tied_to = data.fingerprint
-            if entry and self._kept.use_stored(entry, results.wanted[SOLE], listing, month):
-                tied_to = entry.details.get("data") or self._data(listing, scenes, month).fingerprint
+            tied_to = source.data
+            if entry and self._kept.use_stored(entry, wanted, listing, month):
+                tied_to = entry.details.get("data") or self._data(listing, listing.of_month(month), month).fingerprint
                 if entry.provenance.parts and _CELLS in wanted.changed_since(entry.provenance):
                     # It lacks cells, so what is made from it must be made again if its scenes come back.
                     tied_to = fingerprint(tied_to, entry.provenance.parts[_CELLS])
                 results.wanted = {SOLE: entry.provenance}
-            yield _ReduceTask(month, listed, tied_to, listing.origins, self.cells, results=results)
+            yield _ReduceTask(source, tied_to, results=results)
 
     def _data(self, listing: Listing, scenes: Sequence[Scene], month: Month) -> Provenance:
         inputs = {"its scenes or their files": listing.fingerprints(scenes)}
@@ -222,7 +326,8 @@ class Weather:
                 entry = self._records.read(str(month)).entries.get(SOLE)
                 if entry and arrays.layout.weather and names.weather(zone, month) in entry.files:
                     inputs = {"the weather": entry.provenance.fingerprint, "its cells": arrays.layout.weather}
-                    results = store.records.expect(_copy_key(zone, product.name, month), Provenance.of(inputs))
+                    wanted = Provenance.of(inputs, optional={"its values": entry.details.get("values")})
+                    results = store.records.expect(_copy_key(zone, product.name, month), wanted)
                     tasks.append(_CopyTask(month, arrays, arrays.layout.weather, results=results))
         run_tasks(
             self._run, Step("weather in the cube", len(tasks), "months", quiet=True, is_light=True), tasks, product

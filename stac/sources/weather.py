@@ -1,6 +1,6 @@
 """Monthly mean temperature in K and precipitation in m/day, on the source's own grid."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import cast
@@ -8,12 +8,14 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from prestomap.stac.access import is_local
 from prestomap.stac.bands import WEATHER
 from prestomap.stac.errors import SourceError
 from prestomap.stac.item import Item, asset_at
 from prestomap.stac.months import Month
 from prestomap.stac.providers import DEFAULT, ERA5_PDS_LAST_MONTH
 from prestomap.stac.raster import PixelGrid, Pixels, read_nearest, transformer
+from prestomap.stac.remote_zarr import Chunks
 from prestomap.stac.scene import Axes, Inventory, Scene
 from prestomap.stac.search import EXCLUDED, Listing, Search
 from prestomap.stac.sensor import CompositeRequest, Sensor, ValidRange, Variable
@@ -115,10 +117,26 @@ def _find_in_catalog(source: WeatherSource, search: Search) -> Inventory:
 
 @dataclass(frozen=True)
 class MonthlyWeather:
-    """Each variable as (latitude, longitude) for each area that was asked for, and what was missing from the month."""
+    """Each variable as (latitude, longitude) for each area that was asked for, and what was missing from the month.
+
+    Attributes:
+        days: By variable, the most days that any cell has.
+        chunks: By the id of a Zarr scene, those that were read.
+    """
 
     areas: list[dict[str, Pixels]]
     notes: list[str]
+    days: dict[str, float]
+    chunks: dict[str, Chunks]
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self.notes) or any(chunks.absent for chunks in self.chunks.values())
+
+
+def has_remote_store(scenes: Sequence[Scene]) -> bool:
+    """A remote Zarr store has no stamp, so only reading it again shows whether a gap has been filled."""
+    return any(asset.variable and not is_local(asset.href) for scene in scenes for asset in scene.assets.values())
 
 
 def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], network: Network) -> MonthlyWeather:
@@ -129,9 +147,12 @@ def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], netw
 
     fields = {}
     notes = []
+    most_days = {}
+    chunks = {scene.id: Chunks() for scene in scenes}
     for variable in WEATHER:
         variable_scenes = [scene for scene in scenes if variable in scene.assets]
-        total, days = _sum_over_days(variable_scenes, variable, grid, network)
+        total, days = _sum_over_days(variable_scenes, variable, grid, network, chunks)
+        most_days[variable] = float(days.max())
         enough = days >= LEAST_COVERAGE * month.days
         fields[variable] = np.where(enough, total / np.where(enough, days, 1), np.nan).astype(np.float32)
         guards.check_ranges(SENSOR, {variable: fields[variable]}, variable_scenes, fewest=1)
@@ -146,6 +167,13 @@ def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], netw
         elif scenes:
             notes.append(f"{month} has no {variable}, so it is masked")
 
+    absent = sorted(key for scene_chunks in chunks.values() for key in scene_chunks.absent)
+    if absent and not notes and has_remote_store(scenes):
+        notes.append(
+            f"{month} has the store's fill value for {len(absent)} of its chunks, such as {absent[0]}, as the server "
+            "has no file for them. Each run asks for them again"
+        )
+
     area_fields = []
     for latitude, longitude in zip(latitudes, longitudes, strict=True):
         cells = np.ix_(nearest_index(grid.y, latitude), nearest_index(grid.x, longitude))
@@ -157,11 +185,11 @@ def composite(scenes: Sequence[Scene], month: Month, areas: Sequence[Axes], netw
             f"{month} has total_precipitation at AgERA5's limit of 655 mm a month in {clipped_cells} of the cells "
             "in or near the region, so more rain fell there than the cube holds. `weather: arco-era5` has no such limit"
         )
-    return MonthlyWeather(area_fields, notes)
+    return MonthlyWeather(area_fields, notes, most_days, chunks)
 
 
 def _sum_over_days(
-    scenes: Sequence[Scene], variable: str, grid: PixelGrid, network: Network
+    scenes: Sequence[Scene], variable: str, grid: PixelGrid, network: Network, chunks: Mapping[str, Chunks]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """For each cell, the sum of its values times the days that each covers, and the sum of those days."""
     total = np.zeros(grid.shape)
@@ -169,7 +197,7 @@ def _sum_over_days(
     counted: set[np.datetime64] = set()
     for scene in scenes:
         with naming(scene):
-            for steps in _steps(scene, variable, grid, network, counted):
+            for steps in _steps(scene, variable, grid, network, counted, chunks[scene.id]):
                 known = np.isfinite(steps.values)
                 step_days = steps.days[:, None, None]
                 total += (np.where(known, steps.values, 0) * step_days).sum(0)
@@ -178,11 +206,11 @@ def _sum_over_days(
 
 
 def _steps(
-    scene: Scene, variable: str, grid: PixelGrid, network: Network, counted: set[np.datetime64]
+    scene: Scene, variable: str, grid: PixelGrid, network: Network, counted: set[np.datetime64], chunks: Chunks
 ) -> Iterable[Steps]:
     asset = scene.assets[variable]
     if asset.variable:
-        return read_steps(scene, variable, grid, network, counted)
+        return read_steps(scene, variable, grid, network, counted, chunks)
     values = read_nearest(asset, grid, network)
     if variable == "temperature_2m" and asset.offset == 0:
         values = np.where(values > 0, values, np.nan)

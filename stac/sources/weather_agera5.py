@@ -8,7 +8,7 @@ import numpy as np
 import rasterio
 
 from prestomap.stac.access import first_byte, is_local
-from prestomap.stac.errors import ReadError, SourceError
+from prestomap.stac.errors import ReadError, SourceError, advice_if_refused
 from prestomap.stac.item import asset_at
 from prestomap.stac.months import Month
 from prestomap.stac.network import PatientSession
@@ -38,12 +38,12 @@ def from_pattern(pattern: str, source: WeatherSource, months: Sequence[Month], n
             if status in (200, 206):
                 scenes.append(weather_scene(f"agera5-{month}", month, variable, asset, month.days, ""))
             elif status not in (403, 404):
-                raise ReadError(f"{asset.href} answered HTTP {status}", status)
+                raise ReadError(f"{asset.href} answered HTTP {status}{advice_if_refused(status)}", status)
             elif status == 403 and Month.of(datetime.now(UTC)) - month > _LAG_MONTHS:
                 overdue_refusals.append(asset)
     # A bucket that cannot be listed answers 403 for a file that it lacks. If it gives no file at all, it may be closed.
     if overdue_refusals and not scenes:
-        raise ReadError(f"{overdue_refusals[0].href} answered HTTP 403", 403)
+        raise ReadError(f"{overdue_refusals[0].href} answered HTTP 403{advice_if_refused(403)}", 403)
     if not scenes:
         return [], None
     (first_asset,) = scenes[0].assets.values()

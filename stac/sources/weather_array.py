@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.months import Month
+from prestomap.stac.remote_zarr import DAMAGE
 from prestomap.stac.scene import Asset, Axes
 from prestomap.stac.sources.weather_grid import near, nearest_index
 
@@ -130,7 +131,7 @@ class WeatherArray:
         """The stored numbers as (time, latitude, longitude), with NaN at nodata."""
         try:
             stored = self._array.isel(time=steps, latitude=cells.rows, longitude=cells.columns).values
-        except (OSError, RuntimeError, ValueError) as error:  # What codecs raise for a damaged chunk.
+        except DAMAGE as error:
             raise ReadError(f"{self.asset.href} cannot be read: {error}") from None
         stored = np.where((stored == self.asset.nodata) | np.isinf(stored), np.nan, stored)
         if _VERSION not in self._array.dims:
@@ -145,7 +146,10 @@ class WeatherArray:
         bounds = self._dataset.variables.get(self._array.time.attrs.get("bounds"))
         if bounds is None or bounds.dtype.kind != "M" or bounds.shape != (len(self.times), 2):
             return
-        starts, ends = bounds.values.T
+        try:
+            starts, ends = bounds.values.T
+        except DAMAGE as error:
+            raise ReadError(f"The bounds of the times of {self.asset.href} cannot be read: {error}") from None
         middles = starts + (ends - starts) / 2
         if (middles.astype("datetime64[M]") != self.times.astype("datetime64[M]")).any():
             raise SourceError(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.raster import PixelGrid
-from prestomap.stac.remote_zarr import open_zarr
+from prestomap.stac.remote_zarr import Chunks, open_zarr
 from prestomap.stac.scene import Asset, Scene
 from prestomap.stac.settings import Network
 from prestomap.stac.sources import cf, running_totals
@@ -31,12 +31,12 @@ class Steps(NamedTuple):
 
 
 def read_steps(
-    scene: Scene, variable: str, grid: PixelGrid, network: Network, counted: set[np.datetime64]
+    scene: Scene, variable: str, grid: PixelGrid, network: Network, counted: set[np.datetime64], chunks: Chunks
 ) -> Iterator[Steps]:
-    """The scene's month in blocks, without the times in `counted`, to which it adds these."""
+    """The scene's month in blocks, without the times in `counted`, to which it adds these. It fills in `chunks`."""
     asset = scene.assets[variable]
     step_days = scene.step_days or 1
-    dataset = open_zarr(asset, network)
+    dataset = open_zarr(asset, network, chunks)
     if asset.variable not in dataset.data_vars:
         raise ReadError(f"{asset.href} no longer has `{asset.variable}`")
     array = WeatherArray(dataset, asset)
