@@ -28,7 +28,7 @@ def is_read_alike(stored: Mapping[str, Any], scenes: Sequence[Scene], origins: S
     """False if the job has changed its source, its `exclude`, or a `variable` or `nodata`. Those may well give less."""
     has_every_scene = set(stored["scenes"]) <= {scene.id for scene in scenes}
     has_every_array = set(stored.get("arrays", ())) <= set(_arrays(scenes))
-    return has_every_scene and has_every_array and same_origin(stored.get("origins", ()), origins)
+    return has_every_scene and has_every_array and same_origin(stored.get("origins", ()), list(origins))
 
 
 def losses(stored: Mapping[str, Any], stored_areas: Sequence[tensor_file.Arrays], reduced: MonthlyWeather) -> list[str]:

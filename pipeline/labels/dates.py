@@ -30,6 +30,11 @@ _WITH_A_CLEAR_YEAR = (
     r"[0-9].*[A-Za-z]{3}.*[0-9]{2}",  # 3-Apr-21
     r"[A-Za-z]{3}.* [0-9]{1,2},? [0-9]{2}$",  # April 3, 21
 )
+# The +03:00 after a time. A label has the date of its own place, which at midnight is not that of UTC.
+_OFFSET_AFTER_A_TIME = (
+    r"([0-9]:[0-9]{2}(?:[.,][0-9]+)?(?: ?[AaPp][Mm])?|[0-9]T[0-9]{2,6}(?:\.[0-9]+)?)"
+    r" ?(?:GMT|UTC)?[+-][0-9]{1,2}(?::?[0-9]{2})?"
+)
 
 
 class _Count(NamedTuple):
@@ -74,7 +79,8 @@ def _middle_of_month(dates: pd.Series) -> pd.Series:
 def _months_of_others(text: pd.Series) -> pd.Series:
     """Of dates that can be read in only one way. NaN for what is no date."""
     has_year = text.str.contains("|".join(_WITH_A_CLEAR_YEAR))
-    months = _middle_of_month(pd.to_datetime(text.where(has_year), format="mixed", errors="coerce", utc=True))
+    local_times = text.str.replace(_OFFSET_AFTER_A_TIME, r"\1", regex=True)
+    months = _middle_of_month(pd.to_datetime(local_times.where(has_year), format="mixed", errors="coerce", utc=True))
     numbers = pd.to_numeric(text.str.replace(",", "."), errors="coerce").astype(float)
     for count in _COUNTS:
         counted = numbers[numbers.between(count.lowest, count.highest)]
@@ -91,11 +97,13 @@ def _months_in_settled_order(text: pd.Series, path: Path) -> pd.Series:
     third = parts["third"]
     # Nobody who writes the month first uses dots.
     has_dots = parts["mark"].str.contains(".", regex=False)
+    # With dots or slashes, nobody puts a year of two digits first.
+    has_slashes = parts["mark"].str.contains("/", regex=False)
     readings = pd.DataFrame(
         {
             "day": _months_of_parts(third, second, first),
             "month": _months_of_parts(third, first, second).mask(has_dots),
-            "year": _months_of_parts(first, second, third),
+            "year": _months_of_parts(first, second, third).mask(has_dots | has_slashes),
         }
     )
     dates = readings.dropna(how="all")

@@ -4,6 +4,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +19,17 @@ from prestomap.pipeline.labels.text import decode
 
 _ARCHIVE_SUFFIXES = (".zip", ".kmz")
 _SUFFIXES_IN_ARCHIVES = (".shp", ".gpkg", ".geojson", ".kml")
-# It has one character for each byte, so it loses nothing. pyogrio also reports it for a shapefile that names none.
+# It has one character for each byte, so it loses nothing.
 _BYTE_FOR_BYTE = "ISO-8859-1"
 _FOLDER_COLUMN = "folder"
+# Where a .dbf states its code page, and the code for "ANSI", which GDAL and QGIS write whatever the text is in.
+_CODE_PAGE_BYTE = 29
+_ANSI = bytes([87])
+_OTHER_WORKBOOK_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers")
 
 
 class _Layer(NamedTuple):
-    """`source` is what GDAL opens, and `member` the file within an archive, or else nothing."""
+    """`source` is what GDAL opens, and `member` the file within an archive or folder, or else nothing."""
 
     source: str
     member: str
@@ -36,12 +41,23 @@ class _Layer(NamedTuple):
 
 
 def read_layers(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+    if path.suffix.lower() in _OTHER_WORKBOOK_SUFFIXES:
+        raise JobError(f"{path} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
     with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on what it has mended by itself.
         chosen = _choose(_layers_of(path), settings.layer, path)
         try:
             return pd.concat([_read_layer(layer, settings.encoding, path) for layer in chosen])
+        except UnicodeDecodeError:
+            raise _not_as_declared(path) from None
         except UnboundLocalError:  # How pyogrio fails on a CRS whose text is not UTF-8.
             raise JobError(f"{path} has a CRS that cannot be read. Remove any .prj file, and give its `crs`.") from None
+
+
+def _not_as_declared(path: Path) -> JobError:
+    return JobError(
+        f"{path} has text that is not in the encoding that its .cpg or its format states. Save it as UTF-8, or for "
+        "a shapefile name the true one, as in `encoding: windows-1252`."
+    )
 
 
 def _layers_of(path: Path) -> list[_Layer]:
@@ -55,6 +71,10 @@ def _layers_of(path: Path) -> list[_Layer]:
 
 def _sources(path: Path) -> dict[str, str]:
     """By member. GDAL looks only at the top of a zip file, and loses the columns of the folders in a KMZ file."""
+    if path.is_dir():
+        shapefiles = sorted(file for file in path.iterdir() if file.suffix.lower() == ".shp")
+        if shapefiles:
+            return {file.name: _undistorted(file) for file in shapefiles}
     if path.suffix.lower() not in _ARCHIVE_SUFFIXES:
         return {"": _undistorted(path)}
     with zipfile.ZipFile(path) as archive:
@@ -82,13 +102,36 @@ def _choose(layers: list[_Layer], wanted: str | None, path: Path) -> list[_Layer
 
 def _read_layer(layer: _Layer, encoding: str | None, path: Path) -> gpd.GeoDataFrame:
     is_shapefile = layer.source.lower().endswith(".shp")
-    if is_shapefile and (encoding or pyogrio.read_info(layer.source)["encoding"] == _BYTE_FOR_BYTE):
+    if is_shapefile and (encoding or not _states_encoding(layer, path)):
         undecoded = gpd.read_file(layer.source, encoding=_BYTE_FOR_BYTE, on_invalid="fix")
         return _with_decoded_text(undecoded, encoding, path)
-    features = gpd.read_file(layer.source, layer=layer.name, on_invalid="fix")
+    # Times with several offsets would otherwise be moved to UTC, and some into another month.
+    features = gpd.read_file(layer.source, layer=layer.name, on_invalid="fix", datetime_as_string=True)
     if layer.is_kml and _FOLDER_COLUMN not in features.columns.str.lower():
         features[_FOLDER_COLUMN] = re.sub(r" \(#\d+\)$", "", layer.name)  # GDAL numbers folders that share a name.
     return features
+
+
+def _states_encoding(shapefile: _Layer, path: Path) -> bool:
+    """In a .cpg, or as a code page in its .dbf."""
+    if pyogrio.read_info(shapefile.source)["encoding"] == _BYTE_FOR_BYTE:  # What pyogrio reports for none.
+        return False
+    has_cpg = bool(_start_of_part(shapefile, ".cpg", path).strip())
+    return has_cpg or _start_of_part(shapefile, ".dbf", path)[_CODE_PAGE_BYTE:] != _ANSI
+
+
+def _start_of_part(shapefile: _Layer, suffix: str, path: Path) -> bytes:
+    """One of a shapefile's other files, up to and with the byte of the code page. Nothing if it is absent."""
+    stem = (shapefile.member or path.name)[: -len(".shp")]
+    with ExitStack() as stack:
+        folder: Path | zipfile.Path = path if path.is_dir() else path.parent
+        if shapefile.member and not path.is_dir():
+            folder = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
+        for name in (stem + suffix, stem + suffix.upper()):
+            if (folder / name).is_file():
+                with (folder / name).open("rb") as file:
+                    return file.read(_CODE_PAGE_BYTE + 1)
+    return b""
 
 
 def _with_decoded_text(features: gpd.GeoDataFrame, encoding: str | None, path: Path) -> gpd.GeoDataFrame:

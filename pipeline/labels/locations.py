@@ -14,6 +14,9 @@ from prestomap.pipeline.labels import tables
 from prestomap.pipeline.labels.blanks import are_blank, is_blank
 from prestomap.pipeline.labels.decimals import parse_numbers
 
+# In WKT or GeoJSON.
+_START_OF_A_POLYGON = re.compile(r'polygon[ zm]*\(|polygon"', re.IGNORECASE)
+
 
 def features_of_table(table: pd.DataFrame, path: Path) -> gpd.GeoDataFrame:
     """Columns that share a heading are left out, and named in `attrs["repeated"]`. Forms have many such."""
@@ -26,7 +29,7 @@ def features_of_table(table: pd.DataFrame, path: Path) -> gpd.GeoDataFrame:
     else:
         x_cells = _as_text(table[columns[0]])
         y_cells = _as_text(table[columns[1]])
-        geometry = _points(x_cells, y_cells, path)
+        geometry = _with_polygons(_points(x_cells, y_cells, path), table.loc[:, ~is_repeated], path)
         has_decimal_commas = x_cells.str.fullmatch(r"[^.]*,[^.]*").any()
     attributes = table.loc[:, ~is_repeated].drop(columns="geometry", errors="ignore")
     features = gpd.GeoDataFrame(attributes, geometry=geometry)
@@ -64,6 +67,23 @@ def _points(x_cells: pd.Series, y_cells: pd.Series, path: Path) -> NDArray[np.ob
     return points
 
 
+def _with_polygons(points: NDArray[np.object_], table: pd.DataFrame, path: Path) -> NDArray[np.object_]:
+    """Beside a polygon, `lon` and `lat` are only its centre. A row without one keeps its point."""
+    for column in tables.shape_columns(table.columns):
+        if any(_is_polygon(cell) for cell in table[column]):
+            shapes = _shapes(table[column], path)
+            has_area = (shapely.get_dimensions(shapes) == 2) & ~shapely.is_empty(shapes)
+            return np.where(has_area, shapes, points)
+    return points
+
+
+def _is_polygon(cell: object) -> bool:
+    """Also one that is cut short, as Excel cuts a long cell."""
+    if isinstance(cell, str) and _START_OF_A_POLYGON.search(cell):
+        return True
+    return bool(shapely.get_dimensions(_shape(cell)) == 2)
+
+
 def _shapes(cells: pd.Series, path: Path) -> NDArray[np.object_]:
     """None where the cell is blank."""
     shapes = np.full(len(cells), None, object)
@@ -74,7 +94,7 @@ def _shapes(cells: pd.Series, path: Path) -> NDArray[np.object_]:
         if shapes[position] is None:
             raise JobError(
                 f"{path}, {cells.index.name} {row}: `{cells.name}` is not WKT, WKB or GeoJSON. "
-                "Mend it, or give `lon` and `lat`."
+                "Mend it, or remove the column and give `lon` and `lat`."
             )
     return shapes
 

@@ -17,6 +17,14 @@ _USUAL = np.array([*_NINES, *(-nines for nines in _NINES), -99, -99.9, -99.99, -
 # A number this little beyond the measurements, as a share of their span, is one of them.
 _MARGIN = 0.1
 
+# Surveys and satellite products count down from a sentinel for other kinds of missing value, as in 999, 998 and 997.
+_NEIGHBOURS = 9
+_COUNTED_DOWN = [int(usual - np.sign(usual) * step) for usual in _USUAL for step in range(1, _NEIGHBOURS + 1)]
+_REPEATED_DIGITS = (-66, -77, -88, -666, -777, -888, -6666, -7777, 777, 888, 7777, 8888)
+_RARER = (*_COUNTED_DOWN, *_REPEATED_DIGITS)
+# Without a usual sentinel beside it, a rarer one must be this far out.
+_MARGIN_OF_RARER = 1
+
 
 def refuse_among_measurements(numbers: pd.Series, cells: pd.Series, path: Path) -> None:
     """Messages quote the `cells` that the numbers came from."""
@@ -24,10 +32,12 @@ def refuse_among_measurements(numbers: pd.Series, cells: pd.Series, path: Path) 
     if stands_apart.any():
         row = stands_apart.idxmax()
         cell = cells[row]
+        sentinels = cells[stands_apart.index[stands_apart]].unique()
+        ignored = ", ".join(f"'{sentinel}': null" for sentinel in sentinels)
+        kept = ", ".join(f"'{sentinel}': '{sentinel}'" for sentinel in sentinels)
         raise JobError(
             f"{path}, {cells.index.name} {row}: `{cells.name}` is {cell}, which is far from the other values and "
-            f"often stands for none. Ignore it with `classes: {{'{cell}': null}}`, or keep it with "
-            f"`classes: {{'{cell}': '{cell}'}}`."
+            f"often stands for none. Ignore it with `classes: {{{ignored}}}`, or keep it with `classes: {{{kept}}}`."
         )
 
 
@@ -60,12 +70,26 @@ def _are_usual(numbers: pd.Series) -> pd.Series:
 
 
 def _stand_apart(numbers: pd.Series) -> pd.Series:
-    """The usual sentinels that are well beyond the measurements, or alone below zero."""
+    """The sentinels that are well beyond the measurements, or alone below zero."""
     is_usual = _are_usual(numbers)
-    measurements = numbers[~is_usual]
+    is_rarer = numbers.isin(_RARER) & ~is_usual
+    ordinary = numbers[~is_usual & ~is_rarer]
+    if ordinary.nunique() < 2:
+        return is_usual & _are_beyond(numbers, numbers[~is_usual], _MARGIN)
+
+    # A rarer one is no measurement if it is well apart, so that -9998 does not hide -9999.
+    is_rarer_apart = is_rarer & _are_beyond(numbers, ordinary, _MARGIN, _NEIGHBOURS)
+    is_usual_apart = is_usual & _are_beyond(numbers, numbers[~is_usual & ~is_rarer_apart], _MARGIN)
+    if is_usual_apart.any():
+        return is_usual_apart | is_rarer_apart
+    return is_rarer & _are_beyond(numbers, ordinary, _MARGIN_OF_RARER, _NEIGHBOURS)
+
+
+def _are_beyond(numbers: pd.Series, measurements: pd.Series, share_of_span: float, least: float = 0) -> pd.Series:
+    """By more than that share of the measurements' span, and than `least`; or alone below zero."""
     lowest = measurements.min()
     highest = measurements.max()
-    margin = _MARGIN * (highest - lowest)
+    margin = max(share_of_span * (highest - lowest), least)
     is_beyond = (numbers < lowest - margin) | (numbers > highest + margin)
     is_alone_below_zero = (numbers < 0) & (lowest >= 0)
-    return is_usual & (is_beyond | is_alone_below_zero)
+    return is_beyond | is_alone_below_zero

@@ -3,11 +3,14 @@
 import csv
 import io
 import re
+import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
+import openpyxl  # type: ignore[import-untyped]
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
@@ -27,6 +30,19 @@ _DELIMITERS = ",;\t|"
 def plain(name: object) -> str:
     """A heading without its case, spacing, punctuation or bracketed unit."""
     return re.sub(r"[(\[].*[)\]]|[\W_]", "", str(name).casefold())
+
+
+def is_name_of(name: str, heading: str) -> bool:
+    """`yield` names `Yield (2022)`, and `yield (2023)` does not."""
+    without_brackets = re.sub(r"\([^)]*\)|\[[^\]]*\]", " ", heading)
+    return _letters_and_numbers(name) in (_letters_and_numbers(heading), _letters_and_numbers(without_brackets))
+
+
+def _letters_and_numbers(heading: str) -> tuple[str, list[str]]:
+    """The numbers are listed too, so that `1.5` differs from `15`. Accents and vowel signs count as letters."""
+    text = unicodedata.normalize("NFC", heading).casefold()
+    letters = "".join(character for character in text if unicodedata.category(character)[0] in "LMN")
+    return letters, re.findall(r"\d+", text)
 
 
 def first_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
@@ -52,6 +68,10 @@ def location_columns(columns: Sequence[str]) -> list[tuple[str, ...]]:
     if _EARTH_ENGINE_GEOMETRY in columns:
         return [(_EARTH_ENGINE_GEOMETRY,)]
     return _locations_of_a_form(columns)
+
+
+def shape_columns(columns: Iterable[str]) -> list[str]:
+    return [column for column in columns if plain(column) in GEOMETRY or column == _EARTH_ENGINE_GEOMETRY]
 
 
 def _locations_of_a_form(columns: Sequence[str]) -> list[tuple[str, ...]]:
@@ -97,10 +117,9 @@ def _check_quotes_are_closed(text: str, delimiter: str, path: Path) -> None:
 def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
     """Like `read_delimited`, from the named sheet or the only one that has locations."""
     with warnings.catch_warnings(action="ignore"):  # openpyxl's remarks on styles and validations.
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="openpyxl")
+        sheets = _rows_by_sheet(path)
     tables = {}
-    for name, cells in sheets.items():
-        rows = cells.fillna("#ERROR!").to_numpy().tolist()  # pandas gives NaN for #N/A, #REF! and their like.
+    for name, rows in sheets.items():
         numbered_rows = enumerate(rows, 1)
         table = _table_below_header(numbered_rows, path)
         if table is not None:
@@ -113,6 +132,24 @@ def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
         f"{path} has these sheets with `lon` and `lat`: {', '.join(tables) or 'none'}. "
         f"Add them, or choose with `layer`."
     )
+
+
+def _rows_by_sheet(path: Path) -> dict[str, list[list[str]]]:
+    """As text, in rows of one length. pandas would lose the word in a cell such as #REF!."""
+    sheets = {}
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)) as book:
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs state a wrong size.
+            rows = [[_cell_text(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+            width = max(map(len, rows), default=0)
+            sheets[sheet.title] = [row + [""] * (width - len(row)) for row in rows]
+    return sheets
+
+
+def _cell_text(cell: object) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        return str(int(cell))
+    return "" if cell is None else str(cell)
 
 
 def _table_below_header(numbered_rows: Iterator[tuple[int, list[str]]], path: Path) -> pd.DataFrame | None:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.maps import Map
-from prestomap.pipeline.labels import sentinels, tables
+from prestomap.pipeline.labels import multiple_choice, sentinels, tables
 from prestomap.pipeline.labels.blanks import are_blank
 from prestomap.pipeline.labels.decimals import parse_numbers
 from prestomap.pipeline.labels.spelling import class_key, tidy, unguarded
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 # Stands between the classes of one multilabel value.
 SEVERAL = ";"
 _MOST_SEARCHED_FOR_A_HINT = 10_000
+# Such as 3.30101E+09, which is how Excel saves 3301010101 from a narrow column.
+_SHORTENED_CODE = r"[0-9]+(?:[.,][0-9]+)?E\+[01][0-9]"
 
 
 class LabelValues(NamedTuple):
@@ -46,8 +48,11 @@ class LabelValues(NamedTuple):
 def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path: Path) -> LabelValues:
     """For `multilabel` a cell lists its classes with semicolons, commas or bars, and `none` is a place without any."""
     column = find_column(features, column, path)
-    entries = _entries(features[column], spec.task)
     renames = _renames_by_key(spec, path)
+    typed = features[column].astype(object).map(_as_typed).astype(str)
+    if spec.task == "multilabel":
+        typed = multiple_choice.split(typed, features, renames, path)
+    entries = _entries(typed)
     _warn_of_unused_renames(spec, entries, path)
 
     is_blank = are_blank(entries["key"]) & ~entries["key"].isin(renames)
@@ -70,20 +75,21 @@ def label_values(features: gpd.GeoDataFrame, column: str | None, spec: Map, path
         sentinels.refuse_too_large(numbers, cells, path)
         return LabelValues(numbers.dropna(), blank + int(numbers.isna().sum()), ignored, {})
 
+    _refuse_shortened_codes(entries["text"][~is_renamed], column, path)
     sentinels.warn_of_classes(entries["text"][~is_renamed], path)
     new_names = entries["key"].map(renames).astype(str)
-    names = _one_spelling(entries["text"].mask(is_renamed, new_names).astype(str), path)
-    spellings = _spellings(entries.assign(name=names.to_numpy())[~is_renamed])
+    entries = entries.assign(name=entries["text"].mask(is_renamed, new_names).astype(str), is_renamed=is_renamed)
+    if spec.task == "multilabel":  # `classes` may turn one name into several.
+        entries = entries.assign(name=entries["name"].str.split(rf"\s*{SEVERAL}\s*", regex=True)).explode("name")
+    names = _one_spelling(entries["name"].astype(str), path)
+    spellings = _spellings(entries.assign(name=names.to_numpy())[~entries["is_renamed"]])
     if spec.task == "multilabel":
         names = names.groupby(level=0).agg(_multilabel_value)
     return LabelValues(names, blank, ignored, spellings)
 
 
-def _entries(cells: pd.Series, task: str) -> pd.DataFrame:
+def _entries(typed: pd.Series) -> pd.DataFrame:
     """A row for each value, indexed by its feature: as it was `typed`, as tidy `text`, and as a `key` to compare by."""
-    typed = cells.astype(object).map(_as_typed).astype(str)
-    if task == "multilabel":
-        typed = typed.str.split(r"\s*[;,|]\s*", regex=True).explode()
     text = typed.map(tidy).astype(str)
     return pd.DataFrame({"typed": typed, "text": text, "key": text.map(class_key)})
 
@@ -105,6 +111,17 @@ def _renames_by_key(spec: Map, path: Path) -> dict[str, str | None]:
                 "If they are two classes, give them other names in the file."
             )
     return {key: spec.classes[old] for key, old in first_spellings.items()}
+
+
+def _refuse_shortened_codes(names: pd.Series, column: str, path: Path) -> None:
+    shortened = names[names.str.fullmatch(_SHORTENED_CODE)]
+    if not shortened.empty:
+        code = shortened.iloc[0]
+        raise JobError(
+            f"{path}, {names.index.name} {shortened.index[0]}: `{column}` has {code}, which is a long code that a "
+            "spreadsheet has rounded. Save the original again with that column as text, or say which class it is "
+            f"with `classes: {{'{code}': NAME}}`."
+        )
 
 
 def _warn_of_words_for_nothing(blanks: pd.Series, task: str, path: Path) -> None:
@@ -133,16 +150,16 @@ def class_order(name: str) -> tuple[int, float, str]:
 
 
 def find_column(features: gpd.GeoDataFrame, wanted: str | None, path: Path) -> str:
-    """The column of that name, or else the only one whose `plain` heading is the same."""
+    """The column of that name, or else the only one that differs in case, punctuation or a bracket left out."""
     columns = [str(name) for name in features.columns if name != "geometry"]
     choices = ", ".join(columns) or "none"
     if wanted is None:
         raise JobError(f"{path} needs a `column` that holds its labels. It has: {choices}.")
     if wanted in columns:
         return wanted
-    if tables.first_column(features.attrs.get("repeated", []), [tables.plain(wanted)]):
+    if any(tables.is_name_of(wanted, heading) for heading in features.attrs.get("repeated", [])):
         raise JobError(f"{path} has two columns called `{wanted}`. Rename one.")
-    alike = [name for name in columns if tables.plain(name) == tables.plain(wanted)]
+    alike = [name for name in columns if tables.is_name_of(wanted, name)]
     if len(alike) == 1:
         return alike[0]
     raise JobError(f"{path} has no column `{wanted}`. Set `column` to one of: {choices}.{_hint(wanted, columns)}")

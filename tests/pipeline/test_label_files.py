@@ -13,6 +13,7 @@ import shapely
 
 from prestomap.pipeline import Job, JobError
 from prestomap.pipeline.job.fields import VectorFile
+from prestomap.pipeline.labels.dates import label_dates
 from prestomap.pipeline.labels.region import read_region
 from prestomap.pipeline.labels.values import find_column
 from prestomap.pipeline.labels.vectors import read_features
@@ -39,12 +40,12 @@ def table_with(names):
     return pd.DataFrame({"lon": LONS, "lat": LATS, "crop": names})
 
 
-def write_shapefile(path, names, encoding, column="crop"):
-    """With neither a .cpg nor a code page in the .dbf's header."""
+def write_shapefile(path, names, encoding, column="crop", code_page=0):
+    """With no .cpg, and by default no code page in the .dbf's header."""
     gpd.GeoDataFrame({column: names}, geometry=POINTS, crs=4326).to_file(path, encoding=encoding)
     path.with_suffix(".cpg").unlink(missing_ok=True)
     dbf = path.with_suffix(".dbf").read_bytes()
-    path.with_suffix(".dbf").write_bytes(dbf[:29] + b"\0" + dbf[30:])
+    path.with_suffix(".dbf").write_bytes(dbf[:29] + bytes([code_page]) + dbf[30:])
 
 
 @pytest.mark.parametrize(
@@ -84,10 +85,11 @@ def test_encoding_names_any_other_for_a_table_and_a_shapefile(tmp_path, names, e
     assert rows_of(tmp_path / "a.shp", encoding=encoding) == rows_with(names)
 
 
-def test_text_in_another_encoding_is_refused_with_the_key_that_mends_it(tmp_path):
+def test_text_in_another_encoding_is_shown_with_the_key_that_mends_it(tmp_path, caplog):
     write_shapefile(tmp_path / "a.shp", CHINESE, "gbk")
-    with pytest.raises(JobError, match="name its `encoding`"):
-        rows_of(tmp_path / "a.shp")
+    rows_of(tmp_path / "a.shp")
+    assert "玉米".encode("gbk").decode("cp1252") in caplog.text
+    assert "name its `encoding`" in caplog.text
     with pytest.raises(JobError, match="is not text in utf_8"):
         rows_of(tmp_path / "a.shp", encoding="utf-8")
 
@@ -209,3 +211,82 @@ def test_a_region_is_read_like_labels(tmp_path):
     (tmp_path / "a.csv").write_text('名称,wkt\n水田,"POLYGON ((3 50, 4 50, 4 51, 3 50))"', encoding="gbk")
     job = Job(region={"file": "a.csv", "encoding": "gbk"}, period={"start": "2021-03"}, output="out").at(tmp_path)
     assert read_region(job).bounds == (3, 50, 4, 51)
+
+
+@pytest.mark.parametrize("names", [["açaí", "feijão", "café", "maçã"], ["AÇAÍ", "MAÇÃ"]])
+def test_windows_1252_may_be_full_of_accents(tmp_path, names):
+    table = pd.DataFrame({"lon": 3.0123456, "lat": 50.1234567, "crop": names * 4})
+    table.to_csv(tmp_path / "a.csv", sep=";", decimal=",", index=False, encoding="cp1252")
+    assert {name for _, _, name in rows_of(tmp_path / "a.csv")} == set(names)
+
+
+@pytest.mark.parametrize("name", ["fields/a.shp", "fields", "a.zip"])
+@pytest.mark.parametrize(
+    ("names", "encoding", "code_page", "cpg"),
+    [
+        (FRENCH, "utf-8", 87, ""),
+        (FRENCH, "cp1252", 87, ""),
+        (RUSSIAN, "cp1251", 201, ""),
+        (RUSSIAN, "cp1251", 87, "1251"),
+    ],
+)
+def test_the_code_page_ansi_states_no_encoding(tmp_path, name, names, encoding, code_page, cpg):
+    (tmp_path / "fields").mkdir()
+    write_shapefile(tmp_path / "fields/a.shp", names, encoding, code_page=code_page)
+    if cpg:
+        (tmp_path / "fields/a.cpg").write_text(cpg)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for part in (tmp_path / "fields").iterdir():
+            archive.write(part, f"fields/{part.name}")
+    assert rows_of(tmp_path / name) == rows_with(names)
+
+
+@pytest.mark.parametrize("column", ["crop", "variété"])
+def test_a_cpg_that_wrongly_says_utf8_is_named(tmp_path, column):
+    write_shapefile(tmp_path / "a.shp", FRENCH, "cp1252", column)
+    (tmp_path / "a.cpg").write_text("UTF-8")
+    with pytest.raises(JobError, match=r"\.cpg.*`encoding: windows-1252`"):
+        rows_of(tmp_path / "a.shp", column)
+    assert rows_of(tmp_path / "a.shp", column, encoding="windows-1252") == rows_with(FRENCH)
+
+
+@pytest.mark.parametrize(
+    ("column", "write"),
+    [("WKT", shapely.to_wkt), ("geometry", lambda shape: shape.wkb_hex), (".geo", shapely.to_geojson)],
+)
+def test_polygons_are_used_in_place_of_their_centres(tmp_path, column, write):
+    field = shapely.box(3, 50, 4, 51)
+    shapes = [write(field), "", write(shapely.Point(0, 0))]
+    table_with(FRENCH).assign(**{column: shapes}).to_csv(tmp_path / "a.csv", index=False)
+    features = read_features(tmp_path / "a.csv", VectorFile())
+    assert shapely.equals(features.geometry.to_numpy(), [field, *POINTS[1:]]).all()
+
+
+def test_a_polygon_that_is_cut_short_is_not_replaced_by_its_centre(tmp_path):
+    table_with(FRENCH).assign(wkt="POLYGON ((3 50, 4 5").to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(JobError, match="line 2: `wkt` is not WKT"):
+        rows_of(tmp_path / "a.csv")
+
+
+def test_a_geometry_column_without_shapes_leaves_the_points(tmp_path):
+    table_with(FRENCH).assign(geometry=["Polygon", "", "12"]).to_csv(tmp_path / "a.csv", index=False)
+    assert rows_of(tmp_path / "a.csv") == rows_with(FRENCH)
+
+
+def test_a_workbooks_error_keeps_its_word(tmp_path):
+    table_with(["#REF!", "#DIV/0!", 7.0]).to_excel(tmp_path / "a.xlsx", index=False)
+    assert rows_of(tmp_path / "a.xlsx") == rows_with(["#REF!", "#DIV/0!", "7"])
+
+
+def test_an_old_workbook_is_to_be_saved_as_xlsx(tmp_path):
+    (tmp_path / "a.xls").write_bytes(b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(600))
+    with pytest.raises(JobError, match=r"Save it as \.xlsx"):
+        rows_of(tmp_path / "a.xls")
+
+
+def test_times_with_several_offsets_keep_their_local_month(tmp_path):
+    path = tmp_path / "a.geojson"
+    times = ["2023-01-01T01:00:00+03:00", "2023-01-31T23:00:00-05:00", None]
+    path.write_text(gpd.GeoDataFrame({"seen": times}, geometry=POINTS, crs=4326).to_json())
+    months = label_dates(read_features(path, VectorFile()), "seen", path)
+    np.testing.assert_array_equal(months, [2023 * 12 + 0.5, 2023 * 12 + 0.5, np.nan])

@@ -13,7 +13,7 @@ from prestomap.models.heads.targets import encode_targets
 from prestomap.pipeline import JobError
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.dates import label_dates
-from prestomap.pipeline.labels.values import label_values
+from prestomap.pipeline.labels.values import find_column, label_values
 
 PATH = Path("a.csv")
 
@@ -129,6 +129,10 @@ def test_a_sentinel_among_classes_is_named(caplog):
         (["20190603", "3-Jun-19", "June 3, 19", "2019-06", "2019-06-03T10:00:00+02:00"], ["2019-06"] * 5),
         (["6/25/19", "7/3/19 10:30"], ["2019-06", "2019-07"]),
         (["3/6/19", "25/7/19"], ["2019-06", "2019-07"]),
+        (["03/06/23", "13/06/23"], ["2023-06", "2023-06"]),
+        (["03.06.23", "13.07.23"], ["2023-06", "2023-07"]),
+        (["2023-01-01T01:00+03:00", "2023-01-01T00:30:00.000+0300", "20230101T010000+03"], ["2023-01"] * 3),
+        (["2022-12-31 23:00:00-05:00", "2022-12-31T23:00Z", "Sat, 31 Dec 2022 23:00:00 -0500"], ["2022-12"] * 3),
         (["03.06.2019", "04.07.2019"], ["2019-06", "2019-07"]),
         (["25/06/2019", "07/25/2019"], ["2019-06", "2019-07"]),
     ],
@@ -143,7 +147,8 @@ def test_dates_as_people_and_programs_write_them(cells, months):
         (["19-06-03", "19-06-25"], "could have the day or the year first"),
         (["Mon 03/06/2019"], "could have the day or the month first"),
         (["03 / 06 / 2019"], "could have the day or the month first"),
-        (["00/06/19", "15/06/19"], "could have the day or the year first"),
+        (["00-06-19", "15-06-19"], "could have the day or the year first"),
+        (["03/06/19", "04/06/19"], "could have the day or the month first"),
         (["25/06/2019", "07/25/2019", "03/04/2019"], "could have the day or the month first"),
         *(
             ([cell], "is not a date")
@@ -159,3 +164,78 @@ def test_a_date_in_doubt_is_refused(cells, problem):
 def test_labels_without_a_date_are_counted(caplog):
     assert label_dates(features_with(["2019", "#REF!", ""]), "v", PATH).isna().tolist() == [False, True, True]
     assert "no date in 2 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("wanted", "heading"),
+    [("yield", "Yield (t/ha)"), ("Yield(2022)", "yield (2022)"), ("crop_type", "Crop type:"), ("a b", "a (x) b [y]")],
+)
+def test_a_column_is_found_without_its_case_punctuation_or_brackets(wanted, heading):
+    assert find_column(gpd.GeoDataFrame({heading: [1]}), wanted, PATH) == heading
+
+
+@pytest.mark.parametrize(
+    ("wanted", "heading"),
+    [("yield (2023)", "yield (2022)"), ("yield [kg]", "yield"), ("depth 1.5", "depth 15"), ("माल", "मूल")],
+)
+def test_another_column_is_never_read_in_place_of_the_one_that_is_named(wanted, heading):
+    features = gpd.GeoDataFrame({heading: ["2022"]})
+    with pytest.raises(JobError, match="has no column"):
+        find_column(features, wanted, PATH)
+    with pytest.raises(JobError, match="has no column"):
+        label_dates(features, wanted, PATH)
+
+
+@pytest.mark.parametrize(
+    "codes", ["-9999 -9998", "9999 9998", "-99 -98", "999 998 997", "-88 -77", "-9998", "255 254", "32767 32761"]
+)
+def test_neighbouring_sentinels_are_all_named(codes):
+    cells = ["1.2", "3.4", "5.1", *codes.split()]
+    ignored = ", ".join(f"'{code}': null" for code in codes.split())
+    with pytest.raises(JobError, match=re.escape(f"{{{ignored}}}")):
+        values_of(cells, "regression")
+    assert values_of(cells, "regression", classes=dict.fromkeys(codes.split())) == [1.2, 3.4, 5.1]
+
+
+@pytest.mark.parametrize("numbers", [range(992, 1004), range(-99, -84), range(256), [200, 500, 800, 998]])
+def test_measurements_next_to_a_sentinel_are_kept(numbers):
+    assert values_of(list(map(str, numbers)), "regression") == list(numbers)
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+@pytest.mark.parametrize("code", ["3.30101E+09", "3,30101E+09"])
+def test_a_code_that_a_spreadsheet_has_rounded_is_refused(code, task):
+    with pytest.raises(JobError, match=r"line 3: .*a spreadsheet has rounded"):
+        values_of(["3301010101", code], task)
+
+
+def test_classes_says_what_a_rounded_code_is():
+    assert values_of(["3301010101", "3.30101E+09"], classes={"3.30101E+09": "3301010101"}) == ["3301010101"] * 2
+
+
+def test_a_forms_choices_are_told_by_the_columns_beside_them():
+    features = features_with(["maize winter wheat", "winter wheat maize", "", "beans, dry maize", "rye"])
+    features["v/maize"] = ["1", "1", "", "1", "1"]
+    features["v/winter wheat"] = ["1", "1", "", "0", "0"]
+    features["v/beans, dry"] = ["0", "0", "", "1", "0"]
+    values = label_values(features, "v", Map(task="multilabel", labels=str(PATH), column="v"), PATH).values
+    assert values.to_dict() == {2: "maize;winter wheat", 3: "maize;winter wheat", 5: "beans, dry;maize", 6: "rye"}
+
+
+@pytest.mark.parametrize("cells", [["maize beans", "beans maize"], ["maize beans", "maize", "beans"]])
+def test_choices_with_only_spaces_between_them_are_refused(cells):
+    with pytest.raises(JobError, match=r"line 2: .*one class or several"):
+        values_of(cells, "multilabel")
+
+
+def test_classes_says_whether_a_space_parts_two_classes():
+    cells = ["maize beans", "maize", "beans"]
+    assert values_of(cells, "multilabel", classes={"maize beans": "maize; beans"})[0] == "beans;maize"
+    assert values_of(cells, "multilabel", classes={"maize beans": "maize beans"})[0] == "maize beans"
+
+
+def test_a_class_may_have_a_space_in_its_name(caplog):
+    assert values_of(["oak wood; oak", "wood"], "multilabel") == ["oak;oak wood", "wood"]
+    assert not caplog.text
+    assert values_of(["winter wheat", "wheat"], "multilabel") == ["winter wheat", "wheat"]
+    assert "`winter wheat` is taken to be one class" in caplog.text

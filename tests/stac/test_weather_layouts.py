@@ -299,3 +299,12 @@ def test_a_403_is_an_absent_month_only_if_another_month_reads(tmp_path):
         assert [scene.month for scene in scenes] == [JUNE, JUNE]
         with pytest.raises(ReadError, match="HTTP 403"):
             inventory.search(source, HERE, [Month(2020, 5)], NETWORK)
+
+
+def test_a_store_in_shards_is_read(tmp_path):
+    days = pd.date_range("2020-06-01", periods=30)
+    store = xr.load_dataset(write_weather(tmp_path / "plain", days, t2m=(290, "K"), tp=(2, "mm")), engine="zarr")
+    encoding = {name: {"chunks": (5, 1, 1), "shards": (10, 3, 3)} for name in store}
+    store.drop_encoding().to_zarr(tmp_path / "shards", zarr_format=3, encoding=encoding, consolidated=False)
+    fields = month_of_weather(zarr=str(tmp_path / "shards"))[0]
+    np.testing.assert_allclose(fields["temperature_2m"], 290)
