@@ -150,3 +150,11 @@ def test_an_own_token_that_has_expired_is_named():
         pytest.raises(SourceError, match=r"SAS token .* has expired"),
     ):
         locate(asset, Network(mirrors={"https://": f"{server.url}/"}))
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refused_file_mentions_the_token_and_the_keys_and_shows_neither(status):
+    with serve(lambda request: Reply(status=status)) as server, pytest.raises(SourceError) as refusal:
+        raster.read_nearest(asset_at(f"{server.url}/a.tif?sig=hush"), pixel_grid(1), Network(attempts=1))
+    assert f"HTTP {status}. If it needs a SAS token or keys" in str(refusal.value)
+    assert "hush" not in str(refusal.value)

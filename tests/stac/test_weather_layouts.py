@@ -15,7 +15,7 @@ from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.months import Month
 from prestomap.stac.settings import WeatherSource
 from prestomap.stac.sources import weather, weather_grid
-from tests.support.scenes import HERE, NETWORK, item, month_of_weather, write_catalog
+from tests.support.scenes import HERE, NETWORK, item, month_of_weather, write_catalog, write_weather
 from tests.support.servers import Reply, file_reply, serve
 
 JUNE = Month(2020, 6)
