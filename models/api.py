@@ -16,6 +16,7 @@ from prestomap.models.gap_plan import GapPlan
 from prestomap.models.heads.estimators import Task
 from prestomap.models.heads.features import Features
 from prestomap.models.heads.fit import HeadKind, fit_head
+from prestomap.models.heads.given import NEVER_STORED
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.portions import Batch, unlearnt
 from prestomap.models.heads.selection import FeatureSet
@@ -37,7 +38,7 @@ class Presto(PrestoEncoder):
         labels: ArrayLike,
         task: Task = "classification",
         *,
-        head: HeadKind = "auto",
+        head: HeadKind | Any = "auto",
         features: FeatureSet = "auto",
         groups: ArrayLike | None = None,
         classes: Sequence[str] | None = None,
@@ -136,12 +137,16 @@ class Predictor:
         return np.asarray(never_learnt.any((0, 1)))
 
     def save(self, path: str | Path) -> None:
+        if self.head.is_given:
+            raise ModelError(NEVER_STORED)
         Path(path).write_bytes(self.head.to_bytes())
 
     @classmethod
     def load(cls, path: str | Path, presto: Encoder | None = None) -> "Predictor":
         """`presto` is the encoder that the head was fitted on, of whatever kind, if it was fitted on one."""
         head = Head.from_bytes(Path(path).read_bytes(), str(path))
+        if head.is_given:
+            raise ModelError(f"{path} only describes a {head.card.architecture}. {NEVER_STORED}")
         if presto is None and head.needs_encoder:
             raise ModelError(f"{path} was fitted on an encoder. Give that too: `Predictor.load(path, presto)`.")
         encoder = presto or NoEncoder()

@@ -34,11 +34,14 @@ _JSON_KEYS = {
     "priors_from": "priors_from",
     "inputs": "inputs",
     "gaps": "gaps",
+    "penalties": "penalties",
+    "candidates": "candidates",
+    "by_month": "by_month",
     "fingerprint": "fingerprint",
     "labels_fingerprint": "made_from",
     "survey_fingerprint": "survey",
 }
-_NOT_IN_SUMMARY = ("ndvi", "calendar", "encoder", "extra_variables", "label_type", "made_from", "survey")
+_NOT_IN_SUMMARY = ("ndvi", "penalties", "calendar", "encoder", "extra_variables", "label_type", "made_from", "survey")
 
 
 class ClassScores(Record):
@@ -106,6 +109,20 @@ class Accuracy(Record):
     intervals: Intervals = Intervals()
     not_validated: tuple[str, ...] = ()
     raw_band_forest: Scores
+
+
+class Candidate(Record):
+    """One of the heads that were tried, and how it did on held-out blocks, before calibration.
+
+    Attributes:
+        error: What the choice goes by: the RMSE of values, or of the probabilities with classes balanced.
+    """
+
+    architecture: str
+    features: Literal["embedding", "both", "series"]
+    error: float
+    accuracy: float | None = None
+    is_chosen: bool = False
 
 
 class JobInputs(Record):
@@ -226,6 +243,9 @@ class ModelCard(Record):
         extra_variables: The names in `Series.extra` that it was fitted with, sorted.
         label_type: The NumPy type in which classes were given.
         priors: Each class's share of the land. `priors_from` is "labels", "equal" or "the job".
+        penalties: That of each of its members, and 0 for one that is not linear.
+        candidates: The heads that it was chosen from, if there were several.
+        by_month: The scores of a quick forest on the raw bands of the first month, of the first two, and so on.
         why_no_accuracy: In sentences, if it could not be validated.
         fingerprint: Of all that a job put into it.
         labels_fingerprint: Of its settings, its labels and their pixels: all but the gaps of the map.
@@ -253,6 +273,9 @@ class ModelCard(Record):
     priors_from: str = "labels"
     accuracy: Accuracy | None = None
     why_no_accuracy: str | None = None
+    penalties: tuple[float, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
+    by_month: tuple[Scores, ...] = ()
 
     fingerprint: str = ""
     labels_fingerprint: str = ""

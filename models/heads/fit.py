@@ -11,12 +11,15 @@ from prestomap.models import gaps
 from prestomap.models.encoder import Encoder, NoEncoder, embed_samples
 from prestomap.models.errors import ModelError
 from prestomap.models.gap_plan import GapPlan
+from prestomap.models.heads import season
 from prestomap.models.heads.blocks import Blocks
 from prestomap.models.heads.conclusion import conclude
 from prestomap.models.heads.estimators import Task
-from prestomap.models.heads.features import FEATURE_CHANNELS, sample_features
+from prestomap.models.heads.features import FEATURE_CHANNELS, Features, sample_features
 from prestomap.models.heads.finetune import finetune
+from prestomap.models.heads.given import check_estimator
 from prestomap.models.heads.head import Head
+from prestomap.models.heads.out_of_fold import Fit
 from prestomap.models.heads.selection import EstimatorKind, FeatureSet, learn
 from prestomap.models.heads.targets import Priors, check_no_blanks, encode_targets, land_of
 from prestomap.models.heads.training import TrainingSet
@@ -32,7 +35,7 @@ def fit_head(
     labels: ArrayLike,
     task: Task = "classification",
     *,
-    head: HeadKind = "auto",
+    head: HeadKind | Any = "auto",
     features: FeatureSet = "auto",
     groups: ArrayLike | None = None,
     classes: Sequence[str] | None = None,
@@ -41,19 +44,22 @@ def fit_head(
     like: Samples | GapPlan | None = None,
     seed: int = 0,
     assess: bool = True,
+    by_month: bool = False,
 ) -> Head:
     """A calibrated head. Its `card` says what was chosen, and how accurate it is.
 
     Args:
         labels: A class or a number for each sample; for `multilabel`, a row of 0 and 1 in the order of `classes`.
+        head: A name, or a scikit-learn estimator. A copy of that is fitted.
         features: What the head reads: the `embedding`, the `series`, or `both`. With `series` the encoder is not run.
         groups: Samples that share a value, such as the pixels of one field, stay in one fold.
         priors: The classes' shares of what is to be predicted: as among the `labels`, `equal`, or by name.
         areas: The land that each sample stands for, where that differs.
         like: A random sample of what is to be predicted. The head is fitted and scored with its gaps.
         assess: Whether to measure its accuracy and uncertainty.
+        by_month: Whether also to measure how accuracy grows through the season.
     """
-    _check_choices(encoder, head, features)
+    _check_choices(encoder, head, features, task)
     if features == "series":
         encoder = NoEncoder()
     labels = np.asarray(labels)
@@ -72,8 +78,10 @@ def fit_head(
         plan = _without_unread_channels(plan)
 
     fits = []
+    shown = []
     for part in plan.parts:
         examples, view = part.examples(samples, seed)
+        shown.append(examples)
         embeddings = embed_samples(encoder, examples)
         training = TrainingSet(task, class_names, embeddings, sample_features(examples), targets, blocks, land)
         if head == "finetune":
@@ -82,6 +90,10 @@ def fit_head(
             fit = learn(training, head, features, seed, assess)
         fits.append(replace(fit, head=replace(fit.head, view=view)))
     fitted = conclude(fits, [part.share for part in plan.parts], seed)
+    if fitted.card.accuracy:
+        fitted = replace(fitted, out_of_fold=_out_of_fold(fits[0], seed))
+        if by_month and series_of(shown[0]).values.shape[1] >= season.FEWEST_MONTHS:
+            fitted = fitted.with_card(by_month=season.scores_by_month(fits[0], shown[0], seed))
 
     has_numbered_classes = task == "classification" and labels.dtype.kind in "iuf"
     return fitted.with_card(
@@ -92,8 +104,17 @@ def fit_head(
     )
 
 
-def _check_choices(encoder: Encoder, head: HeadKind, features: FeatureSet) -> None:
-    if head not in get_args(HeadKind):
+def _out_of_fold(fit: Fit, seed: int) -> Features | None:
+    """A fine-tuned head holds out only some folds, so a linear one on the frozen encoder stands in for it."""
+    if fit.head.finetuned:
+        fit = learn(fit.training, "linear", "both", seed)
+    return fit.out_of_fold()
+
+
+def _check_choices(encoder: Encoder, head: HeadKind | Any, features: FeatureSet, task: Task) -> None:
+    if not isinstance(head, str):
+        check_estimator(head, task)
+    elif head not in get_args(HeadKind):
         raise ModelError(f"head is {head!r}. Use one of {', '.join(get_args(HeadKind))}.")
     if features not in get_args(FeatureSet):
         raise ModelError(f"features is {features!r}. Use one of {', '.join(get_args(FeatureSet))}.")

@@ -15,12 +15,13 @@ from prestomap.models.heads.decision import decide, plain_thresholds
 from prestomap.models.heads.estimators import Linear, Neighbours, Scaler, Task
 from prestomap.models.heads.features import Features
 from prestomap.models.heads.forest import Forest
+from prestomap.models.heads.given import Given
 from prestomap.models.heads.uncertainty import Applicability, Interval
 from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.models.tensor_file import below, nest
 
-Estimator = Linear | Forest | Neighbours
+Estimator = Linear | Forest | Neighbours | Given
 _ESTIMATORS = {"Linear": Linear, "Forest": Forest, "Neighbours": Neighbours}
 
 
@@ -42,6 +43,8 @@ class Head:
         channels: Where it has no view, the indices of the channels that it sees in every month.
         alternatives: Heads that learnt the same labels with long gaps, for the pixels that have those gaps.
         finetuned: The weights of its own Presto, whose embeddings it takes in place of the shared encoder's.
+        out_of_fold: (sample, output): each example's outputs by a head that had not seen its block, and NaN where
+            there can be none. They are not kept in its file.
     """
 
     card: ModelCard
@@ -56,6 +59,7 @@ class Head:
     interval: Interval | None = None
     applicability: Applicability | None = None
     finetuned: Weights | None = None
+    out_of_fold: Features | None = None
 
     @property
     def task(self) -> Task:
@@ -68,6 +72,11 @@ class Head:
     @property
     def needs_encoder(self) -> bool:
         return self.card.features != "series"
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is a user's scikit-learn estimator. Its file then describes it, and cannot predict."""
+        return isinstance(self.members[0].estimator, Given)
 
     @property
     def thresholds(self) -> Features:
@@ -155,7 +164,7 @@ class Head:
 
         scaler = part("scaler", Scaler)
         members = [
-            Member(part(f"member{index}", _ESTIMATORS[kind]), columns)
+            Member(Given() if kind == "Given" else part(f"member{index}", _ESTIMATORS[kind]), columns)
             for index, (kind, columns) in enumerate(description["members"])
         ]
         alternatives = [

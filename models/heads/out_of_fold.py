@@ -36,6 +36,7 @@ class Fit:
         folds: Of every sample.
         validation: To calibrate on.
         test: To score on, in `scored_folds`: no choice was made on these either. None if it is not to be scored.
+        every_sample: (sample, output), each by a model that had not learnt its fold.
     """
 
     head: Head
@@ -44,10 +45,21 @@ class Fit:
     validation: OutOfFold
     test: OutOfFold | None = None
     scored_folds: tuple[int, ...] = tuple(range(FOLDS))
+    every_sample: Features | None = None
 
     def required_test(self) -> OutOfFold:
         assert self.test is not None, "Only heads that were fitted with `assess` are scored"
         return self.test
+
+    def out_of_fold(self) -> Features | None:
+        """Every sample's calibrated outputs, and NaN for those of a class that cannot be validated."""
+        if self.every_sample is None:
+            return None
+        training = self.training
+        outputs = self.every_sample
+        if training.task != "regression":
+            outputs = self.validation.calibration(training)(outputs, training.task)
+        return np.where(training.scorable()[:, None], outputs, np.float32(np.nan))
 
     def is_scored(self) -> NDArray[np.bool_]:
         """(sample,): those that are in a scored fold, and of a class that can be validated."""

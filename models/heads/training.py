@@ -15,6 +15,12 @@ _MOST_VALIDATED = 4000
 _FEWEST_VALIDATED_OF_A_CLASS = 100
 
 
+def balanced_weights(strata: NDArray[np.intp]) -> NDArray[np.float64]:
+    """For learning, classes are balanced, but a handful of labels does not get the weight of a whole class."""
+    weights = 1 / np.maximum(np.bincount(strata), _FEWEST_BALANCED)[strata]
+    return np.asarray(weights / weights.mean())
+
+
 @dataclass(frozen=True)
 class TrainingSet:
     """Labelled samples.
@@ -50,9 +56,7 @@ class TrainingSet:
         return (float(self.targets.min()), float(self.targets.max())) if self.task == "regression" else None
 
     def weights(self) -> NDArray[np.float64]:
-        """For learning, classes are balanced, but a handful of labels does not get the weight of a whole class."""
-        weights = 1 / np.maximum(np.bincount(self.strata), _FEWEST_BALANCED)[self.strata]
-        return np.asarray(weights / weights.mean())
+        return balanced_weights(self.strata)
 
     def land_weights(self, rows: NDArray[np.intp]) -> NDArray[np.float64]:
         """For calibrating and scoring on some rows: among them, each class has the share that it has of all the land.
