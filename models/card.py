@@ -34,6 +34,7 @@ _JSON_KEYS = {
     "priors_from": "priors_from",
     "inputs": "inputs",
     "gaps": "gaps",
+    "pixels_of_a_sample": "pixels_of_a_sample",
     "penalties": "penalties",
     "candidates": "candidates",
     "by_month": "by_month",
@@ -241,6 +242,7 @@ class ModelCard(Record):
         encoder: The fingerprint of the encoder that it must be used with.
         calendar: The months of its series, 0 for January, if all samples had the same.
         extra_variables: The names in `Series.extra` that it was fitted with, sorted.
+        pixels_of_a_sample: More than one if it was fitted on images.
         label_type: The NumPy type in which classes were given.
         priors: Each class's share of the land. `priors_from` is "labels", "equal" or "the job".
         penalties: That of each of its members, and 0 for one that is not linear.
@@ -262,6 +264,7 @@ class ModelCard(Record):
     encoder: str | None = None
     calendar: tuple[int, ...] | None = None
     extra_variables: tuple[str, ...] = ()
+    pixels_of_a_sample: int = 1
     inputs: JobInputs | None = None
     gaps: Gaps | None = None
     adaptation: Adaptation | None = None

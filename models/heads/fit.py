@@ -24,7 +24,7 @@ from prestomap.models.heads.selection import EstimatorKind, FeatureSet, learn
 from prestomap.models.heads.targets import Priors, check_no_blanks, encode_targets, land_of
 from prestomap.models.heads.training import TrainingSet
 from prestomap.models.presto.embed import as_presto
-from prestomap.models.series import Samples, calendar_of, series_of
+from prestomap.models.series import Images, Samples, calendar_of, series_of
 
 HeadKind = Literal[EstimatorKind, "finetune"]
 
@@ -95,6 +95,8 @@ def fit_head(
         if by_month and series_of(shown[0]).values.shape[1] >= season.FEWEST_MONTHS:
             fitted = fitted.with_card(by_month=season.scores_by_month(fits[0], shown[0], seed))
 
+    if isinstance(samples, Images):
+        fitted = fitted.with_card(pixels_of_a_sample=samples.pixels)
     has_numbered_classes = task == "classification" and labels.dtype.kind in "iuf"
     return fitted.with_card(
         encoder=encoder.fingerprint() if encoder.width else None,

@@ -18,7 +18,8 @@ from prestomap.pipeline.cube.search import LabelMonths, Refresh
 from prestomap.pipeline.cube.series import CubeReader, TileSource
 from prestomap.pipeline.cube.weather import Weather
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, ClippedTile, Tile, TileFingerprints
+from prestomap.pipeline.grid import Block, ClippedTile, Grid, Tile, TileFingerprints
+from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.runtime.progress import counted
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
@@ -54,8 +55,12 @@ class CubeTile:
 class Cube:
     """Nothing is searched or read until it is asked for. A job that keeps no cube reads its scenes through this too."""
 
-    def __init__(self, run: Run, refresh: Refresh, label_months: LabelMonths | None = None) -> None:
+    def __init__(
+        self, run: Run, refresh: Refresh, label_months: LabelMonths | None = None, main: "Cube | None" = None
+    ) -> None:
         self.run = run
+        self._main = main
+        self._beyond: list[Cube] = []
         self._refresh = refresh
         self._label_months = label_months
         self._kept = KeptMonths()
@@ -65,7 +70,15 @@ class Cube:
 
     @cached_property
     def scenes(self) -> SceneIndex:
-        return SceneIndex(self.run, self._refresh, self._label_months)
+        return SceneIndex(self.run, self._refresh, self._label_months, self._main.scenes if self._main else None)
+
+    def beyond(self, grid: Grid, period: Period, folder: str) -> "Cube":
+        """For labels outside the region: the same sources, with searches of its own in a folder, and no store."""
+        run = self.run
+        aside = run.aside(run.job.only(run.job.sources, period), run.output.below(folder), grid)
+        aside.redo = run.redo
+        self._beyond.append(Cube(aside, self._refresh, main=self))
+        return self._beyond[-1]
 
     @cached_property
     def weather(self) -> Weather:
@@ -160,6 +173,8 @@ class Cube:
         if self._has_told_dropped or "scenes" not in vars(self):
             return
         self._has_told_dropped = True
+        for cube in self._beyond:
+            cube.tell_dropped()
         dropped = self.dropped_scenes()
         for note in dropped[:_DROPPED_NAMED]:
             log.warning("%s: %s is left out of %s: %s.", note.sensor, note.id, note.month, note.reason)

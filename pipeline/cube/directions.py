@@ -95,14 +95,18 @@ def _area(zone: Zone, square: Square, grid: Grid) -> shapely.Geometry:
     return footprint.polygonal(grid.parts[zone].intersection(whole))
 
 
-def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Sequence[Scene]]) -> Directions:
+def choose_directions(
+    run: Run, source: Source, scenes_of: Callable[[Block], Sequence[Scene]], of_map: Directions
+) -> Directions:
     """A square keeps the direction that the output has for it, unless that was forced or of another collection.
 
-    `scenes_of` gives those of every month that was ever searched.
+    `scenes_of` gives those of every month that was ever searched. Labels outside the region take the direction
+    `of_map`: that of the same square, or else its commonest.
     """
     sensor = source.sensor
     fixed = sensor.fixed_direction(source)
     directions = _saved(run.output, source)
+    usual = max(sorted(_OTHER), key=[choice.direction for choice in of_map.values()].count) if of_map else None
     for block in run.grid.blocks:
         zone = block.extent.zone
         ever = scenes_of(block)
@@ -110,8 +114,9 @@ def choose_directions(run: Run, source: Source, scenes_of: Callable[[Block], Seq
         for square in squares_in(block.extent.bounds):
             name = square_name(zone, square)
             area = _area(zone, square, run.grid)
-            if name not in directions:
-                direction = fixed or sensor.better_direction(scenes, area)
+            preferred = of_map[name].direction if name in of_map else usual
+            if name not in directions or preferred not in (None, directions[name].direction):
+                direction = fixed or preferred or sensor.better_direction(scenes, area)
                 if direction is None:
                     continue
                 directions[name] = Choice(direction)

@@ -118,8 +118,8 @@ class FindingsCounter:
             self._reasons[kind] += 1
             self._examples[kind] = [*self._examples[kind], item][:_IDS_SHOWN]
 
-    def findings(self, grid: Grid) -> Findings:
-        if not self._scenes:
+    def findings(self, grid: Grid, may_be_empty: bool) -> Findings:
+        if not (self._scenes or may_be_empty):
             raise inventory.nothing_usable(self._source, self._origin, self._examples, grid.region, self._period)
         empty = [] if self._sensor.is_timeless else [month for month in self._period if month not in self._scenes]
         findings = Findings(

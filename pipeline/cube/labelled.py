@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from prestomap.models import tensor_file
 from prestomap.pipeline.cube.composite import Composite, Packed
 from prestomap.pipeline.cube.dropped import DroppedScenes
-from prestomap.pipeline.cube.sampling import Sampled
-from prestomap.pipeline.cube.series import CubeReader
-from prestomap.pipeline.grid import Index, Tile
+from prestomap.pipeline.cube.series import CubeReader, PackedSeries
+from prestomap.pipeline.grid import PIXEL, Index, Tile
+from prestomap.pipeline.labels.located import KEY, LocatedSeries
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.stac.errors import ReadError
@@ -76,28 +76,43 @@ class SavedSeries:
 
 
 @dataclass(frozen=True)
-class LabelReadTask(Task[CubeReader, Sampled]):
-    """A tile's labelled pixels, and the composites of the months that they need."""
+class LabelReadTask(Task[CubeReader, LocatedSeries]):
+    """A tile's labelled pixels in order, with their `start`, and the composites of the months that they need.
+
+    A tile outside the region has its `own_reader`.
+    """
 
     labelled_tile: Tile
     pixels: pd.DataFrame
     months: tuple[Month, ...]
     composites: Sequence[Composite]
+    own_reader: CubeReader | None = None
 
     def describe(self, result: str) -> str:
         return f"Reading the labelled pixels of {self.labelled_tile}"
 
-    def run(self, shared: CubeReader) -> Sampled:
+    def run(self, shared: CubeReader) -> LocatedSeries:
+        reader = self.own_reader or shared
+        row_of_pixel = self.pixels.groupby(PIXEL).ngroup()
+        data = self._read(self.pixels[~row_of_pixel.duplicated()], reader)
+        parts = []
+        for start, pixels in self.pixels.groupby("start"):
+            rows = row_of_pixel[self.pixels["start"] == start].to_numpy()
+            series = data.series(rows, Month.parse(start).onwards(len(reader.months)))
+            parts.append(LocatedSeries(pixels[KEY], series, data.descending[rows].astype(np.int8)))
+        return LocatedSeries.concatenate(parts)
+
+    def _read(self, pixels: pd.DataFrame, reader: CubeReader) -> PackedSeries:
         file = names.label_series(self.labelled_tile)
-        saved = shared.output.load(file, SavedSeries.from_bytes) or SavedSeries()
+        saved = reader.output.load(file, SavedSeries.from_bytes) or SavedSeries()
         before = saved.to_bytes()
-        east, north = self.pixels[["east", "north"]].to_numpy(np.int64).T
+        east, north = pixels[["east", "north"]].to_numpy(np.int64).T
         rows = saved.rows(east, north)
-        parts = [self._at_labels(saved, composite, rows, shared) for composite in self.composites]
+        parts = [self._at_labels(saved, composite, rows, reader) for composite in self.composites]
         after = saved.to_bytes()
         if after != before:
-            shared.output.write(file, after)
-        return Sampled(self.pixels, shared.assemble(self.labelled_tile.zone, east, north, self.months, parts))
+            reader.output.write(file, after)
+        return reader.assemble(self.labelled_tile.zone, east, north, self.months, parts)
 
     def _at_labels(
         self, saved: SavedSeries, composite: Composite, rows: NDArray[np.intp], reader: CubeReader

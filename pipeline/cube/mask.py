@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from pooch import file_hash
 
@@ -20,6 +21,7 @@ from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Block, Box, ClippedTile, Tile, TileFingerprints, Zone
 from prestomap.pipeline.job.schema import Mask as MaskSettings
 from prestomap.pipeline.job.schema import Sources
+from prestomap.pipeline.labels.region import read_mask_polygons
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
 from prestomap.pipeline.runtime.task import Task
@@ -39,6 +41,7 @@ from prestomap.stac.stamps import asset_stamp
 
 # A local raster up to this size is known by its content, and any other by its stamp.
 _MOST_BYTES_HASHED = 256 * 2**20
+_MARGIN_DEGREES = 0.001
 
 
 def _record_key(tile: Tile) -> str:
@@ -140,10 +143,8 @@ def make_mask(run: Run) -> Mask:
             if details["pixels"]:
                 fingerprints[tile] = details["content"]
     if not total:
-        raise JobError(
-            "The mask keeps no pixel of the region. "
-            f"Check where it lies, and its `classes` ({', '.join(settings.classes) or 'all but 0'})."
-        )
+        classes = ", ".join(settings.classes) or ("all" if settings.file else "all but 0")
+        raise JobError(f"The mask keeps no pixel of the region. Check where it lies, and its `classes` ({classes}).")
     return Mask(MaskFiles(run.output), fingerprints, min(1, total / run.grid.pixels))
 
 
@@ -165,7 +166,37 @@ def _tasks(run: Run, origin: _Origin, records: Records) -> Iterator[_MaskTask]:
 def _origin(run: Run, settings: MaskSettings) -> _Origin:
     if settings.landcover:
         return _of_landcover(run, settings, settings.landcover)
+    if settings.file:
+        return _of_polygons(run, settings)
     return _of_map(run, settings) if settings.map else _of_raster(run, settings)
+
+
+def _of_polygons(run: Run, settings: MaskSettings) -> _Origin:
+    """A tile's fingerprint is that of the polygons that touch it, so editing one makes only its own tiles again."""
+    polygons = read_mask_polygons(Path(run.job.locate(str(settings.file))), settings)
+    tree = shapely.STRtree(polygons)
+
+    def tiles(block: Block) -> Iterator[_TileValues]:
+        for clipped in block.clipped_tiles():
+            tile = clipped.tile
+            around = tile.zone.degrees(*tile.bounds).buffer(_MARGIN_DEGREES, join_style="mitre")
+            parts = shapely.intersection(polygons[tree.query(around, "intersects")], around)
+            parts = parts[shapely.area(parts) > 0]
+            outlines = sorted(shapely.to_wkt(shapely.normalize(parts), rounding_precision=8))
+            yield _TileValues(clipped, fingerprint(outlines), partial(_read_polygons, parts, tile))
+
+    return _Origin(tiles, [])
+
+
+def _read_polygons(polygons: NDArray[Any], tile: Tile) -> Pixels:
+    """1 where a polygon holds the pixel's centre."""
+    from rasterio.features import rasterize
+    from rasterio.transform import from_bounds
+
+    if not len(polygons):
+        return np.zeros(tile.box.shape, np.float32)
+    transform = from_bounds(*tile.bounds, tile.size, tile.size)
+    return np.asarray(rasterize(list(tile.zone.project(polygons)), tile.box.shape, transform=transform), np.float32)
 
 
 def _of_landcover(run: Run, settings: MaskSettings, source: LandcoverSource) -> _Origin:

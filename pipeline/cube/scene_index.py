@@ -98,11 +98,15 @@ class SceneIndex:
     Attributes:
         sources: Those that are composited on the grid, which is all but the weather.
         all_months: The period's and the labels'.
+        main: The job's own, if these are the scenes of labels outside its region. A source may then have none.
     """
 
-    def __init__(self, run: Run, refresh: Refresh, label_months: LabelMonths | None = None) -> None:
+    def __init__(
+        self, run: Run, refresh: Refresh, label_months: LabelMonths | None = None, main: "SceneIndex | None" = None
+    ) -> None:
         self.run = run
-        self.searches = Searches.of(run, refresh, label_months or {})
+        self.main = main
+        self.searches = Searches.of(run, refresh, label_months or {}, may_be_empty=main is not None)
         self.months = run.job.period.each_month
         further = [month for months in self.searches.label_months.values() for month in months]
         self.all_months = tuple(sorted({*self.months, *further}))
@@ -112,10 +116,11 @@ class SceneIndex:
         self.listing = lru_cache(_LISTINGS_KEPT)(self._listing)
         self._spellings = (run.output.read_json(names.ADOPTED_SCENES) or {}).get("spellings", {})
         self._directed = next((source for source in self.sources if source.sensor.has_directions), None)
-        if self._directed and not run.only_checks:
-            self._find_holes(self._directed)
-        for source in every_source:
-            self.searches.findings[source.kind].tell(source)
+        if main is None:
+            if self._directed and not run.only_checks:
+                self._find_holes(self._directed)
+            for source in every_source:
+                self.searches.findings[source.kind].tell(source)
 
     @property
     def cpus(self) -> float:
@@ -138,7 +143,8 @@ class SceneIndex:
         source = self._directed
         if source is None:
             return {}
-        return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).saved.scenes)
+        of_map = self.main._chosen_directions if self.main else {}
+        return choose_directions(self.run, source, lambda block: self.listing(source.kind, block).saved.scenes, of_map)
 
     def _find_holes(self, source: Source) -> None:
         """Only the scenes of the direction in use at a place cover it."""

@@ -82,6 +82,7 @@ class Searches:
 
     run: Run
     label_months: LabelMonths
+    may_be_empty: bool = False
     findings: dict[str, Findings] = field(default_factory=dict)
     _unsaved: dict[str, SavedScenes] = field(default_factory=dict)
 
@@ -90,8 +91,8 @@ class Searches:
         self.files = {name: SceneFiles(self.run.output, job, source) for name, source in job.sources.active().items()}
 
     @classmethod
-    def of(cls, run: Run, refresh: Refresh, label_months: LabelMonths) -> "Searches":
-        searches = cls(run, label_months)
+    def of(cls, run: Run, refresh: Refresh, label_months: LabelMonths, may_be_empty: bool = False) -> "Searches":
+        searches = cls(run, label_months, may_be_empty)
         question = searches._question()
         state = searches._state()
         change = searches._change_since(state, question) if state else None
@@ -179,7 +180,7 @@ class Searches:
                     for block, (scenes, is_new) in zip(batch, searched, strict=True):
                         counter.add(scenes, block)
                         progress.add(made=int(is_new), kept=int(not is_new))
-                self.findings[name] = counter.findings(run.grid)
+                self.findings[name] = counter.findings(run.grid, self.may_be_empty)
         self._save(
             SearchState(
                 question=question,

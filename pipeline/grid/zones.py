@@ -66,6 +66,10 @@ class Zone:
         dense = shapely.segmentize(geometry, 0.01)
         return shapely.transform(dense, transformer(4326, self.epsg).transform, interleaved=False)
 
+    def project_each(self, shapes: Any) -> Any:
+        """The same for a GeoSeries."""
+        return type(shapes)(self.project(shapes.to_numpy()), shapes.index)
+
     def degrees(self, left: float, bottom: float, right: float, top: float) -> shapely.Geometry:
         """A box of longitude and latitude that holds a box of this zone's metres."""
         return footprint.from_box(*transformer(self.epsg, 4326).transform_bounds(left, bottom, right, top))

@@ -3,16 +3,21 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from prestomap.pipeline.job.fields import AnyCase, LocalPath, Names, PathOrUrl, Text, VectorFile, lower
+from prestomap.pipeline.job.fields import AnyCase, Names, PathOrUrl, Text, VectorFile, lower
+from prestomap.pipeline.job.label_files import LabelFile, LabelFiles
 from prestomap.pipeline.job.period import MonthField, Period
 from prestomap.stac.months import Month
 
 _KEYS_OF = {
-    "presto": {"date_column", "label_period", "head", "features", "priors", "fitted", "smooth", "tolerance"},
+    "presto": {
+        "series", "test", "date_column", "group_column", "label_period", "outside_labels", "head", "features", "seed",
+        "priors", "fitted", "smooth", "tolerance",
+    },
     "meteor": {"weights", "month", "before", "after", "bands", "chip", "steps", "step_size"},
-}
+}  # fmt: skip
+_HEADS = ("auto", "linear", "forest", "knn", "finetune")
 _TASKS_OF = {
     "presto": ("classification", "multilabel", "regression"),
     "meteor": ("classification", "segmentation", "change"),
@@ -40,18 +45,36 @@ def _share(name: object, written: object) -> float:
     return share
 
 
+def _head(value: Any) -> Any:
+    """In Python it can be a scikit-learn estimator."""
+    if hasattr(value, "fit"):
+        return value
+    if lower(value) not in _HEADS:
+        raise ValueError(f"use {', '.join(_HEADS)}; or in Python, a scikit-learn estimator")
+    return lower(value)
+
+
+def head_name(head: Any) -> str:
+    return head if isinstance(head, str) else type(head).__name__
+
+
 class Map(VectorFile):
     task: Annotated[Literal["classification", "multilabel", "regression", "segmentation", "change"], AnyCase] = (
         "classification"
     )
     method: Annotated[Literal["presto", "meteor"], AnyCase] = "presto"
-    labels: LocalPath | None = None
+    labels: LabelFiles = None
     column: Text | None = None
     classes: dict[str, Text | None] = {}
 
+    series: LabelFiles = None
+    test: LabelFiles = None
     date_column: Text | None = None
+    group_column: Text | None = None
     label_period: Period | None = None
-    head: Annotated[Literal["auto", "linear", "forest", "knn", "finetune"], AnyCase] = "auto"
+    outside_labels: Annotated[Literal["use", "ignore"], AnyCase] = "use"
+    head: Annotated[Any, PlainValidator(_head), PlainSerializer(head_name)] = "auto"
+    seed: int = Field(default=0, ge=0, lt=2**31)
     features: Annotated[Literal["auto", "embedding", "both", "series"], AnyCase] = "auto"
     priors: Annotated[Literal["labels", "equal"] | dict[str, float], PlainValidator(_priors)] = "labels"
     fitted: PathOrUrl | None = None
@@ -66,6 +89,30 @@ class Map(VectorFile):
     chip: int | None = Field(default=None, ge=16, le=256, multiple_of=8)
     steps: int | None = Field(default=None, ge=1, le=1000)
     step_size: float | None = Field(default=None, gt=0)
+
+    @property
+    def takes_outside_labels(self) -> bool:
+        """METEOR cuts its chips from the cube, which ends with the region."""
+        return self.method == "presto" and self.outside_labels == "use"
+
+    @property
+    def has_given_head(self) -> bool:
+        return not isinstance(self.head, str)
+
+    def each_file(self, key: Literal["labels", "series", "test"]) -> list["Map"]:
+        """For each file that a key names, the map as if it had that file alone as its `labels`.
+
+        The map's `layer`, `crs` and `encoding` describe its `labels`, or if it has none its `series`.
+        """
+        given = getattr(self, key)
+        entries = [LabelFile(file=given)] if isinstance(given, str) else given or ()
+        is_described = key == ("labels" if self.labels else "series")
+        common = {} if is_described else dict.fromkeys(VectorFile.model_fields)
+        files = []
+        for entry in entries:
+            own = {name: getattr(entry, name) for name in entry.model_fields_set - {"file"}}
+            files.append(self.model_copy(update=common | own | {"labels": entry.file}))
+        return files
 
     @property
     def side(self) -> int:
@@ -105,8 +152,8 @@ class Map(VectorFile):
             others = self.model_fields_set - {"fitted", "task", "smooth", "tolerance"}
             if others:
                 raise ValueError(f"a `fitted` head is used as it is; remove `{min(others)}`")
-        elif not self.labels or not {"task", "month"} & self.model_fields_set:
-            raise ValueError("give `task`, `labels` and `column`, or a head from another job as `fitted`")
+        elif not (self.labels or self.series) or not {"task", "month"} & self.model_fields_set:
+            raise ValueError("give `task`, `labels` or `series`, and `column`; or a saved head as `fitted`")
         elif self.method == "meteor":
             self.at_month  # noqa: B018
         if self.features == "series" and self.head == "finetune":

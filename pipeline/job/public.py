@@ -13,6 +13,8 @@ def public_job(job: Job) -> Any:
 def _without_secrets(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {public_url(name): _without_secrets(entry, name) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(entry, key) for entry in value]
     if not isinstance(value, str):
         return value
     if key in ("catalog", "zarr", "pattern"):

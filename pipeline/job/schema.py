@@ -10,11 +10,14 @@ from pydantic import (
     PlainValidator,
     PrivateAttr,
     SerializeAsAny,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from prestomap.models.encoder import Encoder
+from prestomap.models.series import CHANNELS
+from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job import layer_names
 from prestomap.pipeline.job.fields import (
     AnyCase,
@@ -29,6 +32,7 @@ from prestomap.pipeline.job.fields import (
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.job.training import Metatrain, Pretrain, Samples
+from prestomap.stac.bands import LANDCOVER
 from prestomap.stac.settings import (
     BUILT_IN_SOURCES,
     LandcoverSource,
@@ -129,6 +133,13 @@ class Sources(Section):
     def of_landcover(cls, source: LandcoverSource) -> "Sources":
         return cls(s2=None, s1=None, weather=None, dem=None, landcover=source)
 
+    @property
+    def extra_variables(self) -> tuple[str, ...]:
+        """Those of users' own sensors that models are given."""
+        own = [source for source in self.active().values() if type(source) not in BUILT_IN_SOURCES]
+        variables = [variable for source in own for variable in source.sensor.variables if not variable.is_count]
+        return tuple(sorted(variable.name for variable in variables if variable.name not in (*CHANNELS, LANDCOVER)))
+
     def active(self) -> dict[str, Source]:
         """By the sensor's name."""
         return {source.kind: source for _, source in self if source is not None}
@@ -147,9 +158,11 @@ class Model(Section):
     encoder: Annotated[Encoder | None, PlainValidator(_an_encoder)] = Field(default=None, exclude=True)
 
 
-class Mask(Section):
-    """Map only where a raster, the land cover or another job's map has one of `classes`."""
+class Mask(VectorFile):
+    """Map only within the polygons of a `file`, or where a raster, land cover or another map has one of `classes`."""
 
+    file: LocalPath | None = None
+    column: Text | None = None
     raster: PathOrUrl | None = None
     landcover: LandcoverSource | None = None
     map: PathOrUrl | None = None
@@ -169,9 +182,13 @@ class Mask(Section):
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
-        if sum(origin is not None for origin in (self.raster, self.landcover, self.map)) != 1:
-            raise ValueError("give one of `raster: PATH`, `landcover: true` and `map: PATH`")
-        if (not self.raster and not self.classes) or bool(self.map) != bool(self.name):
+        if sum(origin is not None for origin in (self.file, self.raster, self.landcover, self.map)) != 1:
+            raise ValueError("give one of `file: PATH`, `raster: PATH`, `landcover: true` and `map: PATH`")
+        if not self.file and (self.column or self.layer or self.crs or self.encoding):
+            raise ValueError("`column`, `layer`, `crs` and `encoding` describe a `file` of polygons")
+        if self.file and bool(self.column) != bool(self.classes):
+            raise ValueError("to keep only some polygons, give both their `classes` and the `column` that has them")
+        if not (self.file or self.raster or self.classes) or bool(self.map) != bool(self.name):
             raise ValueError("give the `classes` to keep, and with `map` the `name` of the map in that store")
         return self
 
@@ -320,6 +337,18 @@ class Job(Section):
         job = self.model_copy()
         job._base = base.absolute()
         return job
+
+    def with_map(self, name: str, **keys: Any) -> "Job":
+        """The same job with a new map, or with some keys of one changed."""
+        earlier = self.maps.get(name)
+        given = {key: getattr(earlier, key) for key in earlier.model_fields_set} if earlier else {}
+        settings = {key: getattr(self, key) for key in self.model_fields_set}
+        try:
+            return type(self)(**settings | {"maps": self.maps | {name: given | keys}}).at(self._base)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise JobError(f"`{key}`: {first['msg'].removeprefix('Value error, ')}.") from None
 
     def locate(self, written: str) -> str:
         """A path or URL from the job file, made absolute."""

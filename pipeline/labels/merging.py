@@ -20,14 +20,24 @@ class Merged(NamedTuple):
     conflicts: int
 
 
-def with_groups(pixels: pd.DataFrame, metres: int) -> pd.DataFrame:
-    """Groups are named by place, so that the names do not depend on the order of the file."""
+def with_groups(pixels: pd.DataFrame, metres: int, names: pd.Series) -> pd.DataFrame:
+    """Features that have `names` are grouped by those, and others by place. Neither depends on the file's order."""
     east = pixels["east"].to_numpy()
     north = pixels["north"].to_numpy()
     hashes = pd.Series(pixel_hash(east, north), index=pixels.index)
     polygon_groups = hashes.groupby(pixels["feature"]).transform("min")
     point_groups = pixel_hash(east * metres // _POINT_GROUP_METRES, north * metres // _POINT_GROUP_METRES)
-    return pixels.assign(group=np.where(pixels["polygon"], polygon_groups, point_groups))
+    groups = np.where(pixels["polygon"], polygon_groups, point_groups)
+    name_of_pixel = names.index.get_indexer(pixels["feature"])
+    is_named = name_of_pixel >= 0
+    groups[is_named] = pd.util.hash_array(names.to_numpy(object))[name_of_pixel[is_named]]
+    return pixels.assign(group=groups)
+
+
+def fields(pixels: pd.DataFrame) -> pd.Series:
+    """A number for each pixel, which those of one polygon's label share. A point is a field by itself."""
+    place = pixels["group"].where(pixels["polygon"], pixel_hash(pixels["north"].to_numpy(), pixels["east"].to_numpy()))
+    return pixels.groupby([place, "start", "value"]).ngroup()
 
 
 def merge_repeats(pixels: pd.DataFrame, time_column: str, task: str) -> Merged:

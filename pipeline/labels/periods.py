@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
@@ -23,22 +24,27 @@ _PLACES_KEPT = 128
 
 def with_periods(name: str, labels: Labels, job: Job, output: Output | None) -> Labels:
     """The labels with a column `start`: the first month of each one's series."""
+    return labels.with_starts(starts_of(labels.pixels["date"], name, labels, job, output))
+
+
+def starts_of(dates: pd.Series, name: str, labels: Labels, job: Job, output: Output | None) -> NDArray[np.str_]:
+    """For some dates of these labels."""
     period = job.period
-    middle = labels.pixels["date"].to_numpy() - (period.start.year * 12 + period.start.month - 1)
+    middle = dates.to_numpy() - (period.start.year * 12 + period.start.month - 1)
     is_undated = np.isnan(middle)
     if is_undated.any():
         middle[is_undated] = _middle(_period_of_undated(name, labels, job, output), period)
     moments, index = np.unique(middle, return_inverse=True)
-    starts = np.array([str(period.nearest(moment).start) for moment in moments])[index]
-    return labels.with_starts(starts)
+    return np.array([str(period.nearest(moment).start) for moment in moments], str)[index]
 
 
 def remember_periods(labels: Mapping[str, Labels], job: Job, output: Output) -> None:
     """Note the period that undated labels were taken for, so that a later one cannot silently take them too."""
     known = output.read_irreplaceable_json(names.LABEL_PERIODS) or {}
     uses = dict(known)
-    for name, map_labels in labels.items():
-        spec = job.maps[name]
+    from_scenes = [(name, file) for name in labels for file in labels[name].files if not file.ready_made]
+    for name, map_labels in from_scenes:
+        spec = map_labels.spec
         period = spec.label_period or job.label_period or _earlier_period(name, map_labels, job, output) or job.period
         places = _places(map_labels)[:_PLACES_KEPT].tolist()
         use = {"start": str(period.start), "months": period.months, "file": spec.labels, "places": places}
@@ -67,7 +73,7 @@ def _earlier_period(name: str, labels: Labels, job: Job, output: Output) -> Peri
         kept = np.array(use["places"], np.uint64)
         comparable = places[places <= kept[-1]] if len(kept) == _PLACES_KEPT else places
         shared = np.isin(comparable, kept).sum()
-        return bool(use["file"] == job.maps[name].labels or shared > min(len(comparable), len(kept)) / 2)
+        return bool(use["file"] == labels.spec.labels or shared > min(len(comparable), len(kept)) / 2)
 
     alike = list(filter(is_alike, uses.values()))
     return _period_of(alike[-1]) if alike else None
@@ -85,7 +91,7 @@ def _middle(of_labels: Period, period: Period) -> float:
 def _period_of_undated(name: str, labels: Labels, job: Job, output: Output | None) -> Period:
     if name in job.meteor_maps:  # Its months are stated, and within the period.
         return job.period
-    stated = job.maps[name].label_period or job.label_period
+    stated = labels.spec.label_period or job.label_period
     if stated and stated.last:
         raise JobError("`label_period` must be fixed, as the labels are. Give its `start` and `months`.")
     if stated:

@@ -1,7 +1,6 @@
 """The pixels of the fixed grid that points and polygons label. Tiles play no part in choosing them."""
 
-import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import geopandas as gpd
@@ -9,94 +8,119 @@ import numpy as np
 import pandas as pd
 import shapely
 
-from prestomap.pipeline.grid import PIXEL, Grid, Index, Zone, pixel_hash
-from prestomap.pipeline.labels.region import split_at_antimeridian
+from prestomap.pipeline.grid import PIXEL, Grid, Index, Zone, locate, pixel_hash
+from prestomap.pipeline.grid.polygons import pixels_in
+from prestomap.pipeline.job.schema import UTM_LATITUDES
+from prestomap.pipeline.labels.region import on_the_globe
 from prestomap.stac import footprint
 
 PIXELS_PER_POLYGON = 100
 # Those are chosen from a lattice that has at least this many in the polygon, and at most that many in its bounds.
 _ENOUGH_CANDIDATES = 10 * PIXELS_PER_POLYGON
 _MOST_CANDIDATES = 250_000
+_UTM_WORLD = shapely.box(-180, UTM_LATITUDES[0], 180, UTM_LATITUDES[1])
 
 
-class _Piece(NamedTuple):
-    """What a feature's polygon has in one zone's part of the region, in that zone's metres."""
+class _Pieces(NamedTuple):
+    """What features' polygons have in one zone, in its metres and indexed by feature.
 
-    feature: Hashable
+    They are `of_region` if they were cut to the region, whose pixels alone they may then have.
+    """
+
     zone: Zone
-    shape: shapely.Geometry
+    shapes: gpd.GeoSeries
+    of_region: bool
 
 
-def label_pixels(shapes: gpd.GeoSeries, grid: Grid) -> pd.DataFrame:
+def label_pixels(shapes: gpd.GeoSeries, grid: Grid, anywhere: bool = False) -> pd.DataFrame:
     """A row for each labelled pixel of the region: `feature`, `polygon`, and the pixel's zone and place in it.
 
-    `area` is the land that it stands for, in pixels.
+    `area` is the land that it stands for, in pixels. With `anywhere`, pixels outside the region count too, in UTM.
     """
     # Twice, as a collection can hold multi-part shapes.
     parts = shapes.explode().explode()
-    tables = [_pixels_under(parts[parts.geom_type == "Point"], grid)]
-    polygon_areas: dict[Hashable, float] = {}
-    for piece in _pieces(parts[parts.geom_type == "Polygon"], grid):
-        tables.append(_pixels_within(piece))
-        polygon_areas[piece.feature] = polygon_areas.get(piece.feature, 0) + piece.shape.area / grid.metres**2
+    tables = [_pixels_under(parts[parts.geom_type == "Point"], grid, anywhere)]
+    areas = [pd.Series(dtype=float)]
+    for pieces in _pieces(on_the_globe(parts[parts.geom_type == "Polygon"]), grid, anywhere):
+        pixels = _pixels_within(pieces)
+        tables.append(pixels[grid.holds(*pixels[PIXEL].to_numpy(np.int64).T)] if pieces.of_region else pixels)
+        areas.append(pieces.shapes.area / grid.metres**2)
 
-    pixels = pd.concat(tables, ignore_index=True)
-    epsg, east, north = pixels[PIXEL].to_numpy(np.int64).T
-    pixels = _limit_polygons(pixels[grid.holds(epsg, east, north)])
-    return pixels.assign(area=_areas(pixels, polygon_areas))
-
-
-def _pixels_under(points: gpd.GeoSeries, grid: Grid) -> pd.DataFrame:
-    epsg, east, north = grid.locate(points.x.to_numpy(), points.y.to_numpy())
-    features = points.index.to_numpy()
-    return pd.DataFrame({"feature": features, "epsg": epsg, "east": east, "north": north, "polygon": False})
+    pixels = _limit_polygons(pd.concat(tables, ignore_index=True))
+    return pixels.assign(area=_areas(pixels, pd.concat(areas).groupby(level=0).sum()))
 
 
-def _pieces(polygons: gpd.GeoSeries, grid: Grid) -> Iterator[_Piece]:
-    polygons = polygons.map(split_at_antimeridian)
-    for zone in grid.extents:
-        region = grid.parts[zone]
-        shapely.prepare(region)
-        touching = polygons[shapely.intersects(region, polygons.to_numpy())]
-        for feature, polygon in touching.items():
-            inside = polygon if region.covers(polygon) else footprint.polygonal(polygon.intersection(region))
-            if inside.area:
-                yield _Piece(feature, zone, zone.project(inside))
+def pixel_centres(pixels: pd.DataFrame, metres: int) -> pd.DataFrame:
+    """`lat` and `lon`, with the index of the pixels."""
+    places = np.zeros((2, len(pixels)))
+    east, north = pixels[["east", "north"]].to_numpy(np.int64).T
+    for epsg, rows in pixels.groupby("epsg").indices.items():
+        places[:, rows] = Zone(int(epsg), metres=metres).lonlat(east[rows], north[rows])
+    return pd.DataFrame({"lat": places[1], "lon": places[0]}, pixels.index)
 
 
-def _pixels_within(piece: _Piece) -> pd.DataFrame:
+def _pixels_under(points: gpd.GeoSeries, grid: Grid, anywhere: bool) -> pd.DataFrame:
+    lon = points.x.to_numpy()
+    lat = points.y.to_numpy()
+    located = np.array(grid.locate(lon, lat))
+    is_kept = grid.holds(*located)
+    if anywhere:
+        is_beyond = ~is_kept & (UTM_LATITUDES[0] <= lat) & (lat <= UTM_LATITUDES[1])
+        located[:, is_beyond] = locate((lon[is_beyond] + 180) % 360 - 180, lat[is_beyond], None, grid.metres)
+        is_kept |= is_beyond
+    return _table(points.index.to_numpy(), *located, is_polygon=False)[is_kept]
+
+
+def _table(features: Index, epsg: Index | int, east: Index, north: Index, is_polygon: bool) -> pd.DataFrame:
+    return pd.DataFrame({"feature": features, "epsg": epsg, "east": east, "north": north, "polygon": is_polygon})
+
+
+def _pieces(polygons: gpd.GeoSeries, grid: Grid, anywhere: bool) -> Iterator[_Pieces]:
+    if grid.epsg or not anywhere:
+        for zone in grid.extents:
+            yield _Pieces(zone, zone.project_each(_within(polygons, grid.parts[zone])), of_region=True)
+    if not anywhere or polygons.empty:
+        return
+    land = _UTM_WORLD.difference(grid.region) if grid.epsg else _UTM_WORLD
+    polygons = _within(polygons, land)
+    for number in range(1, 61):
+        for zone in (Zone(32600 + number, metres=grid.metres), Zone(32700 + number, metres=grid.metres)):
+            nearby = polygons.iloc[np.sort(polygons.sindex.query(zone.area))]
+            if len(nearby):
+                yield _Pieces(zone, zone.project_each(_within(nearby, zone.area)), of_region=False)
+
+
+def _within(polygons: gpd.GeoSeries, area: shapely.Geometry) -> gpd.GeoSeries:
+    """Without those that have nothing there."""
+    shapely.prepare(area)
+    shapes = np.array(polygons.to_numpy(), object)
+    is_touching = shapely.intersects(area, shapes)
+    for position in np.flatnonzero(is_touching & ~shapely.covers(area, shapes)):
+        shapes[position] = footprint.polygonal(shapes[position].intersection(area))
+    return gpd.GeoSeries(shapes, polygons.index)[is_touching & (shapely.area(shapes) > 0)]
+
+
+def _pixels_within(pieces: _Pieces) -> pd.DataFrame:
     """Pixels whose centres a polygon holds, thinned to a lattice if it is large; or the one under it, if it is tiny."""
-    metres = piece.zone.metres
-    east, north = _lattice(piece.shape, metres)
-    inside = shapely.contains_xy(piece.shape, (east + 0.5) * metres, (north + 0.5) * metres)
-    if inside.any():
-        east = east[inside]
-        north = north[inside]
-    else:
-        middle = piece.shape.representative_point()
-        east = np.array([int(middle.x // metres)])
-        north = np.array([int(middle.y // metres)])
-    return pd.DataFrame(
-        {"feature": piece.feature, "epsg": piece.zone.epsg, "east": east, "north": north, "polygon": True}
-    )
+    metres = pieces.zone.metres
+    shapes = pieces.shapes.to_numpy()
+    features = pieces.shapes.index.to_numpy()
+    has_pixel = np.zeros(len(shapes), bool)
+    tables = []
+    for pixels in pixels_in(shapes, metres, _strides(pieces.shapes, metres)):
+        has_pixel[pixels.polygon] = True
+        table = _table(features[pixels.polygon], pieces.zone.epsg, pixels.east, pixels.north, is_polygon=True)
+        tables.append(table if pieces.of_region else _limit_polygons(table))
+    middles = shapely.get_coordinates(shapely.point_on_surface(shapes[~has_pixel]))
+    east, north = (middles.T // metres).astype(np.int64)
+    return pd.concat([*tables, _table(features[~has_pixel], pieces.zone.epsg, east, north, is_polygon=True)])
 
 
-def _lattice(polygon: shapely.Geometry, metres: int) -> tuple[Index, Index]:
-    """(east, north) of evenly spaced pixels over a polygon's bounds, counted from the zone's origin."""
-    west, south, east, north = np.array(polygon.bounds) / metres
-    pixels_in_polygon = polygon.area / metres**2
-    pixels_in_bounds = (east - west) * (north - south)
-    stride = max(
-        1,
-        math.floor(math.sqrt(pixels_in_polygon / _ENOUGH_CANDIDATES)),
-        math.ceil(math.sqrt(pixels_in_bounds / _MOST_CANDIDATES)),
-    )
-
-    def multiples_of_stride(low: float, high: float) -> Index:
-        return np.arange(int(low // stride) * stride, int(high) + 1, stride)
-
-    easts, norths = np.meshgrid(multiples_of_stride(west, east), multiples_of_stride(south, north))
-    return easts.ravel(), norths.ravel()
+def _strides(polygons: gpd.GeoSeries, metres: int) -> Index:
+    west, south, east, north = shapely.bounds(polygons.to_numpy()).T / metres
+    with_enough = np.floor(np.sqrt(polygons.area.to_numpy() / metres**2 / _ENOUGH_CANDIDATES))
+    with_few_enough = np.ceil(np.sqrt((east - west) * (north - south) / _MOST_CANDIDATES))
+    return np.asarray(np.maximum(with_enough, with_few_enough).clip(1), np.int64)
 
 
 def _limit_polygons(pixels: pd.DataFrame) -> pd.DataFrame:
@@ -107,7 +131,7 @@ def _limit_polygons(pixels: pd.DataFrame) -> pd.DataFrame:
     return shuffled[is_chosen | ~shuffled["polygon"]]
 
 
-def _areas(pixels: pd.DataFrame, polygon_areas: dict[Hashable, float]) -> pd.Series:
+def _areas(pixels: pd.DataFrame, polygon_areas: pd.Series) -> pd.Series:
     """A polygon's pixels share its area, however few are taken.
 
     A point is one pixel; or beside polygons a typical polygon, so that a class with only points does not vanish from
@@ -115,5 +139,5 @@ def _areas(pixels: pd.DataFrame, polygon_areas: dict[Hashable, float]) -> pd.Ser
     """
     pixels_taken = pixels.groupby("feature")["polygon"].transform("sum")
     shares = pixels["feature"].map(polygon_areas) / pixels_taken
-    point_area = float(np.median(list(polygon_areas.values()))) if polygon_areas else 1.0
+    point_area = float(polygon_areas.median()) if len(polygon_areas) else 1.0
     return shares.where(pixels["polygon"], point_area).astype(float)

@@ -18,6 +18,7 @@ from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import PIXEL, Grid, pixel_hash
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels.crs import crs_on_earth
+from prestomap.stac import footprint
 from prestomap.stac.raster import transformer
 
 RASTER_SUFFIXES = (".tif", ".tiff", ".img", ".jp2")
@@ -33,23 +34,32 @@ def is_raster(path: Path) -> bool:
     return path.suffix.lower() in RASTER_SUFFIXES
 
 
-def read_raster_labels(path: Path, spec: Map, grid: Grid) -> gpd.GeoDataFrame:
-    """A fixed sample of the first band's cells in the region. `RASTER_CELLS` says how many cells each stands for."""
-    try:
-        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
-            if not spec.crs and not file.crs:
-                raise JobError(f"{path} has no CRS. Give its `crs`.")
-            crs = crs_on_earth(spec.crs or file.crs.to_wkt(), path)
-            every_cell = _cells_by_window(file, crs.srs, grid.region)
-            windows = (_one_for_each_pixel(cells, grid) for cells in every_cell)
-            sample = _sample_measurements(windows) if spec.task == "regression" else _sample_classes(windows, path)
-    except RasterioError as error:
-        raise JobError(f"{path} cannot be read as a raster ({error}). Save it as GeoTIFF.") from None
+def read_raster_labels(path: Path, spec: Map, grid: Grid, anywhere: bool = False) -> gpd.GeoDataFrame:
+    """A fixed sample of the first band's cells in the region. `RASTER_CELLS` says how many cells each stands for.
+
+    A raster can cover the world, so even with `anywhere` it is read beyond the region only if it has nothing within.
+    """
+    sample = _sample(path, spec, grid, grid.region)
+    if sample.empty and anywhere:
+        sample = _sample(path, spec, grid, footprint.WORLD)
     if sample.empty:
         raise JobError(f"{path} has no values within the region. Mend the region, or the file's `crs`.")
     sample.index = pd.RangeIndex(1, len(sample) + 1, name="cell")
     centres = shapely.points(sample[["lon", "lat"]])
     return gpd.GeoDataFrame(sample[[RASTER_COLUMN, RASTER_CELLS]], geometry=centres, crs=4326)
+
+
+def _sample(path: Path, spec: Map, grid: Grid, area: shapely.Geometry) -> pd.DataFrame:
+    try:
+        with warnings.catch_warnings(action="ignore"), rasterio.open(path) as file:
+            if not spec.crs and not file.crs:
+                raise JobError(f"{path} has no CRS. Give its `crs`.")
+            crs = crs_on_earth(spec.crs or file.crs.to_wkt(), path)
+            every_cell = _cells_by_window(file, crs.srs, area)
+            windows = (_one_for_each_pixel(cells, grid) for cells in every_cell)
+            return _sample_measurements(windows) if spec.task == "regression" else _sample_classes(windows, path)
+    except RasterioError as error:
+        raise JobError(f"{path} cannot be read as a raster ({error}). Save it as GeoTIFF.") from None
 
 
 def _cells_by_window(file: rasterio.DatasetReader, crs: str, region: shapely.Geometry) -> Iterator[pd.DataFrame]:

@@ -1,27 +1,22 @@
-"""One map's labels, checked and placed on the grid."""
+"""Labels, checked and placed on the grid."""
 
 import hashlib
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import geopandas as gpd
 import numpy as np
 import pandas as pd
-import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.labels import merging
-from prestomap.pipeline.labels.dates import label_dates
-from prestomap.pipeline.labels.pixels import label_pixels
-from prestomap.pipeline.labels.rasters import RASTER_CELLS, RASTER_COLUMN, is_raster, read_raster_labels
-from prestomap.pipeline.labels.values import SEVERAL, class_order, label_values
-from prestomap.pipeline.labels.vectors import read_features
+from prestomap.pipeline.labels.located import LocatedSeries
+from prestomap.pipeline.labels.placing import PlacedLabels, place_labels
+from prestomap.pipeline.labels.values import SEVERAL, class_order
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +38,7 @@ class Labels:
     """Labelled pixels in the grid's order, whatever the order of the file.
 
     Attributes:
+        spec: The map, as if it had only their file.
         pixels: A table with these columns.
             `epsg`, `east`, `north`: the pixel, counted from its zone's origin.
             `value`: a number, or class names.
@@ -52,12 +48,32 @@ class Labels:
             `date`: in months from the year 0, or NaN. `with_starts` puts `start` in its place.
         notes: What was counted and mended on the way, for the report.
         read_fingerprint: The fingerprint of the labels as they were read.
+        ready_made: The series that came with some of them.
+        files: If they are all of a map's, those of each file.
+        test: The map's held-out labels.
     """
 
-    task: str
+    spec: Map
     pixels: pd.DataFrame
     notes: dict[str, Any]
     read_fingerprint: str = ""
+    ready_made: LocatedSeries | None = None
+    files: tuple["Labels", ...] = ()
+    test: "Labels | None" = None
+
+    @property
+    def task(self) -> str:
+        return self.spec.task
+
+    @property
+    def to_read(self) -> pd.DataFrame:
+        """The pixels whose series must come from scenes."""
+        return self.pixels[self.ready_made.rows_of(self.pixels) < 0] if self.ready_made else self.pixels
+
+    @property
+    def with_test(self) -> pd.DataFrame:
+        """`to_read`, and the pixels of the test."""
+        return pd.concat([self.to_read, self.test.pixels], ignore_index=True) if self.test else self.to_read
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -93,7 +109,7 @@ class Labels:
         totals = self.pixels["area"].groupby(merging.strata(self.pixels, self.task)).sum()
         return {str(value): f"{area:.6g}" for value, area in totals.items()}
 
-    def check_learnable(self, name: str, which: str = "label in the region") -> None:
+    def check_learnable(self, name: str, which: str = "usable label") -> None:
         distinct = self.pixels["value"].unique()
         if len(distinct) < 2:
             problem = f"every {which} is `{distinct[0]}`" if len(distinct) else f"there is no {which}"
@@ -109,38 +125,28 @@ class Labels:
             )
 
 
-def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> Labels:
-    """`learnable` labels are to teach a map, and so must differ from each other."""
-    features, column = _read_labelled_features(path, spec, grid)
-    parsed = label_values(features, column, spec, path)
-    labelled = features.loc[parsed.values.index]
-    shapes = _points_and_polygons(labelled.geometry, path)
+def read_labels(path: Path, spec: Map, grid: Grid) -> Labels:
+    """Those of one file that lie in the region."""
+    return labels_of(place_labels(path, spec, grid, anywhere=False), path, spec)
 
-    pixels = label_pixels(shapes, grid)
-    inside = pixels["feature"].nunique()
-    _check_inside(shapes, inside, grid, path)
-    dates = label_dates(labelled, spec.date_column, path)
-    feature_of_pixel = pixels["feature"]
-    pixels["value"] = parsed.values[feature_of_pixel].to_numpy()
-    pixels["date"] = dates[feature_of_pixel].to_numpy()
-    if is_raster(path):
-        pixels["area"] = features[RASTER_CELLS][feature_of_pixel].to_numpy()
 
-    merged = merging.merge_repeats(merging.with_groups(pixels, grid.metres), "date", spec.task)
+def labels_of(placed: PlacedLabels, path: Path, spec: Map, time_column: str = "date") -> Labels:
+    merged = merging.merge_repeats(placed.pixels, time_column, spec.task)
     pixels = merged.pixels
     if len(pixels) > merging.MOST_PIXELS:
         log.info("%s labels %d pixels. A fixed sample of %d is used.", path.name, len(pixels), merging.MOST_PIXELS)
         pixels = merging.thinned(pixels, spec.task)
 
+    parsed = placed.parsed
     notes = {
         "file": path.name,
-        "rows": len(features),
-        _MENDED: features.attrs.get("mended", 0),
+        "rows": len(placed.features),
+        _MENDED: placed.features.attrs.get("mended", 0),
         NO_VALUE: parsed.blank,
         _IGNORED: parsed.ignored,
         "spellings": parsed.spellings,
-        _NO_PLACE: len(labelled) - len(shapes),
-        OUTSIDE: len(shapes) - inside,
+        _NO_PLACE: len(parsed.values) - len(placed.shapes),
+        OUTSIDE: len(placed.shapes) - placed.pixels["feature"].nunique(),
         _DUPLICATES: merged.duplicates,
         _CONFLICTS: merged.conflicts,
     }
@@ -148,54 +154,10 @@ def read_labels(path: Path, spec: Map, grid: Grid, learnable: bool = True) -> La
         del notes["spellings"]
     _warn_of_counts(notes, path)
 
-    labels = Labels(spec.task, pixels, notes)
-    if learnable and spec.task != "change":
-        labels.check_learnable(str(path))
-    if learnable and spec.task == "classification":
+    labels = Labels(spec, pixels, notes)
+    if spec.task == "classification":
         _warn_of_lost_classes(parsed.values, labels, path)
     return replace(labels, read_fingerprint=labels.fingerprint())
-
-
-def _read_labelled_features(path: Path, spec: Map, grid: Grid) -> tuple[gpd.GeoDataFrame, str | None]:
-    """The file's features, and the column that has their labels."""
-    column = spec.column
-    if is_raster(path):
-        features = read_raster_labels(path, spec, grid)
-        column = RASTER_COLUMN
-    else:
-        features = read_features(path, spec)
-    if spec.task != "change":
-        return features, column
-    # Every feature is a place that changed, but for a raster's zeros.
-    if is_raster(path):
-        features = features[features[RASTER_COLUMN] != 0]
-    return features.assign(state="after"), "state"
-
-
-def _points_and_polygons(shapes: gpd.GeoSeries, path: Path) -> gpd.GeoSeries:
-    is_unusable = shapes.isna() | shapes.is_empty | shapes.geom_type.str.contains("Line", na=False)
-    if is_unusable.all():
-        raise JobError(f"{path} has no labelled points or polygons. Give each row a location, and buffer any lines.")
-    return shapes[~is_unusable]
-
-
-def _check_inside(shapes: gpd.GeoSeries, inside: int, grid: Grid, path: Path) -> None:
-    if inside == len(shapes):
-        return
-    problem = f"{len(shapes) - inside} of {len(shapes)} labels fall outside the region"
-    swapped = shapely.transform(shapes.to_numpy(), np.fliplr)
-    inside_if_swapped = shapely.intersects(grid.region, swapped).sum()
-    if inside_if_swapped > max(2 * inside, len(shapes) / 2):
-        raise JobError(f"{path}: {problem}; they fit if lon and lat are swapped.")
-    if not inside:
-        raise JobError(
-            f"{path}: {problem}. They span {_bounds_text(shapes.total_bounds)}, and it spans "
-            f"{_bounds_text(grid.region.bounds)}. Mend the region or the labels."
-        )
-
-
-def _bounds_text(bounds: Iterable[float]) -> str:
-    return "[" + ", ".join(f"{edge:.6g}" for edge in bounds) + "]"
 
 
 def _warn_of_counts(notes: dict[str, Any], path: Path) -> None:
@@ -207,6 +169,4 @@ def _warn_of_counts(notes: dict[str, Any], path: Path) -> None:
 def _warn_of_lost_classes(values_in_file: pd.Series, labels: Labels, path: Path) -> None:
     lost = sorted(set(values_in_file) - set(labels.classes))
     if lost:
-        log.warning(
-            "%s: no pixel of the region is labelled %s, so the map will not have it.", path.name, ", ".join(lost)
-        )
+        log.warning("%s: no usable pixel is labelled %s, so nothing is learnt of it there.", path.name, ", ".join(lost))

@@ -1,14 +1,12 @@
 """The methods that a job's maps name. They import torch, so each is imported only if it is needed."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from prestomap.pipeline.grid import Grid
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.labels.periods import with_periods
-from prestomap.pipeline.labels.priors import check_priors
-from prestomap.pipeline.labels.read import Labels, read_labels
+from prestomap.pipeline.labels.of_map import labels_of_map
+from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.methods.protocols import Method
 from prestomap.pipeline.storage.output import Output
 
@@ -30,9 +28,4 @@ def methods_of(job: Job, grid: Grid, output: Output | None) -> list[Method]:
 
 
 def _labels(job: Job, maps: Mapping[str, Map], grid: Grid, output: Output | None) -> dict[str, Labels]:
-    labels = {}
-    for name, spec in maps.items():
-        if spec.labels:
-            labels[name] = with_periods(name, read_labels(Path(job.locate(spec.labels)), spec, grid), job, output)
-            check_priors(name, spec, labels[name])
-    return labels
+    return {name: labels_of_map(name, job, grid, output) for name, spec in maps.items() if spec.labels or spec.series}

@@ -23,7 +23,7 @@ _MOST_BYTES = 480 * 2**20
 # Where the job file can name a file that only the driver reads.
 _SHIPPED = (
     "region.file", "model.weights", "samples.zones", "pretrain.start_from", "metatrain.chips",
-    "maps.*.labels", "maps.*.fitted", "maps.*.weights",
+    "mask.file", "maps.*.fitted", "maps.*.weights", "maps.*.labels", "maps.*.series", "maps.*.test",
 )  # fmt: skip
 # Where it can name what every node reads in place.
 _SHARED = (
@@ -49,8 +49,10 @@ def submit(
     absent = [name for name in env if name not in os.environ]
     if absent:
         raise JobError(f"--env is {absent[0]}, which is not set here. Give the name of a variable, not its value.")
-    if job.model.encoder or type(job.sources) is not Sources:
-        raise JobError("An encoder or sensor from Python cannot be submitted. Run the job with `compute.address`.")
+    if job.model.encoder or type(job.sources) is not Sources or any(spec.has_given_head for spec in job.maps.values()):
+        raise JobError(
+            "An encoder, sensor or head from Python cannot be submitted. Run the job with `compute.address`."
+        )
     grid = grid_of(job)
     if COMMANDS[command].uses_models:
         methods_of(job, grid, output=None)
@@ -114,5 +116,7 @@ def _places(section: Any, patterns: Sequence[str]) -> Iterator[tuple[dict[str, A
         for key in [key for key, value in section.items() if value and first in ("*", key)]:
             if rest:
                 yield from _places(section[key], [rest])
+            elif isinstance(section[key], list):
+                yield from ((entry, "file") for entry in section[key])
             else:
                 yield section, key

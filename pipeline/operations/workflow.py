@@ -1,15 +1,14 @@
 """The stages, and those that each command goes through."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prestomap.pipeline.cube.cube import Cube
-from prestomap.pipeline.cube.search import LabelMonths, Refresh
+from prestomap.pipeline.cube.places import are_inside, label_months
+from prestomap.pipeline.cube.search import Refresh
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.grid import block_name
 from prestomap.pipeline.job.public import public_job
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.methods.protocols import FittedMap, Method
@@ -19,7 +18,6 @@ from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION
 from prestomap.pipeline.storage.store import Store
-from prestomap.stac.months import Month
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +28,8 @@ class Workflow:
     def __init__(self, run: Run, methods: Sequence[Method], refresh: Refresh) -> None:
         self.run = run
         self.methods = methods
-        self.cube = Cube(run, refresh, self._label_months())
+        self._labelled = [labels.with_test for method in methods for labels in method.labels.values()]
+        self.cube = Cube(run, refresh, label_months(run, self._labelled))
         self.published: Store | None = None
 
     def plan(self) -> None:
@@ -53,6 +52,7 @@ class Workflow:
             "labelled_pixels": {
                 name: len(labels.pixels) for method in self.methods for name, labels in method.labels.items()
             },
+            "labelled_pixels_outside": sum(int((~are_inside(pixels, grid)).sum()) for pixels in self._labelled),
         }
         run.output.write_json(names.PLAN, {"format_version": FORMAT_VERSION, **summary, "job": public_job(run.job)})
         run.result.stages["plan"] = summary | {"estimate": estimate(run.job, grid, findings)}
@@ -114,17 +114,6 @@ class Workflow:
 
     def drop_other_months(self) -> None:
         self.cube.drop_other_months()
-
-    def _label_months(self) -> LabelMonths:
-        period = self.run.job.period
-        further: defaultdict[str, set[Month]] = defaultdict(set)
-        for labels in (labels for method in self.methods for labels in method.labels.values()):
-            for start, pixels in labels.pixels.groupby("start"):
-                months = set(Month.parse(str(start)).onwards(period.months)) - set(period.each_month)
-                if months:
-                    for tile, _ in self.run.grid.by_tile(pixels):
-                        further[block_name(tile)] |= months
-        return dict(further)
 
 
 Stage = Callable[[Workflow], object]

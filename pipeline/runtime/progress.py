@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 log = logging.getLogger(__name__)
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -62,9 +62,16 @@ class Tally:
         self._bar.update(self._row, completed=self.seen, status=self.status())
         if self._watcher:
             self._watcher(self, {"made": made, "kept": kept, "failed": failed})
-        if self._bar.disable and monotonic() - self._logged > _SECONDS_BETWEEN_LINES:
+        is_time_for_a_line = monotonic() - self._logged > _SECONDS_BETWEEN_LINES and self.seen < self.total
+        if self._bar.disable and is_time_for_a_line:
             self._logged = monotonic()
+            self.tell()
+
+    def tell(self) -> None:
+        if log.isEnabledFor(logging.INFO):
             log.info("%s: %s", self.stage, self.status())
+        elif _is_unasked() and self.seconds > _SECONDS_BETWEEN_LINES:
+            console.print(f"{self.stage}: {self.status()}")
 
     def wait_for(self, resources: str | None) -> None:
         """Say what no task can start without; or with None, that nothing is lacking."""
@@ -101,6 +108,11 @@ class Tally:
         return ", ".join(parts)
 
 
+def _is_unasked() -> bool:
+    """Whether a Python program has not said how much it wants to hear. It is then shown the progress of long steps."""
+    return logging.getLogger("prestomap").level == logging.NOTSET
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -113,10 +125,10 @@ def _clock(seconds: float) -> str:
 def tally(stage: str, total: int, unit: str, quiet: bool = False) -> Iterator[Tally]:
     """A `quiet` one leaves no line behind if it was soon over."""
     columns = TextColumn("{task.description}"), BarColumn(20), TextColumn("{task.fields[status]}")
-    shown = console.is_terminal and log.isEnabledFor(logging.INFO)
+    shown = console.is_terminal and (log.isEnabledFor(logging.INFO) or _is_unasked())
     with Progress(*columns, console=console, transient=True, disable=not shown, redirect_stdout=False) as bar:
         counter = Tally(stage, total, unit, bar)
         yield counter
     counter.ended = monotonic()
     if not quiet or counter.seconds > _SECONDS_BETWEEN_LINES:
-        log.info("%s: %s", stage, counter.status())
+        counter.tell()

@@ -87,6 +87,7 @@ def gather(
     step: Step,
     tasks: Iterable[Task[Any, Any]],
     shared: Any,
+    then_step: Step,
     then: Sequence[AnyTask],
     collect: Callable[[AnyTask, Any], object] | None = None,
     gpu: bool = False,
@@ -98,19 +99,22 @@ def gather(
     run.cluster.connect()
     from prestomap.pipeline.runtime import remote
 
-    with tally(step.name, step.total, step.unit, step.quiet) as progress:
+    with tally(step.name, step.total, step.unit, step.quiet or not step.total) as progress:
         watch = _Watch(run, step, progress)
         with closing(_started(run, step, iter(tasks), shared, None, progress)) as stream:
             values = [ended.value for ended in stream if watch.succeeded(ended)]
+    with tally(then_step.name, then_step.total, then_step.unit, then_step.quiet) as progress:
         failed = []
         with closing(remote.with_all_values(run.cluster, then, values, gpu, progress.wait_for)) as stream:
             for ended in stream:
                 if ended.error:
                     failed.append(ended)
-                elif collect:
+                    continue
+                progress.add(made=1)
+                if collect:
                     collect(ended.task, remote.fetch(ended.value))  # type: ignore[arg-type]
         for ended in failed:
-            watch.succeeded(ended)
+            _Watch(run, then_step, progress).succeeded(ended)
 
 
 def _is_for_the_driver(step: Step, run: Run) -> bool:

@@ -47,6 +47,9 @@ from prestomap.stac.sources import weather_grid
 
 log = logging.getLogger(__name__)
 
+# Keys of a map that format 1 did not know.
+_LATER_KEYS = {"series", "test", "group_column", "outside_labels", "seed"}
+
 # Runs pieces of work that do not depend on each other, perhaps on a cluster.
 RunAll = Callable[[Sequence[Callable[[], None]]], None]
 
@@ -261,8 +264,9 @@ def why_stale(job: Job, output: Output, store: Store | None) -> str | None:
         "`inference`": fingerprint(job.inference.model_dump()),
     }
     for name, spec in job.maps.items():
-        labels = Path(job.locate(spec.labels or "."))
-        described = spec.model_dump(exclude={"labels", "fitted", "weights", "encoding"})
+        labels = Path(job.locate(spec.labels if isinstance(spec.labels, str) else "."))
+        unset_later_keys = _LATER_KEYS - spec.model_fields_set
+        described = spec.model_dump(exclude={"labels", "fitted", "weights", "encoding", *unset_later_keys})
         if spec.priors == "labels":
             del described["priors"]
         settings[f"`maps.{name}`"] = fingerprint(described, labels.is_file() and file_hash(labels))

@@ -10,9 +10,9 @@ from prestomap.models.inputs import series_from_arrays
 from prestomap.models.series import OPTICAL, RADAR, TERRAIN, WEATHER, Images, Series
 from prestomap.pipeline.benchmarks.evaluation.benchmark import Benchmark, fixed_split, folds
 from prestomap.pipeline.benchmarks.evaluation.files import fetch
+from prestomap.pipeline.labels import worldcereal
 
 _FEWEST_OF_A_CLASS = 15
-_WORLDCEREAL_MISSING = 65535
 _FUEL_MOISTURE_PAPER = {
     "linear": 28.20,
     "random-forest": 23.84,
@@ -110,25 +110,9 @@ def east_africa_series() -> LabelledSeries:
 
 
 def _worldcereal_series(numbers: dict[str, Any], months: pd.DatetimeIndex, places: pd.DataFrame) -> Series:
-    bands = {band: _physical(band, table.to_numpy(float), months) for band, table in numbers.items()}
+    days = months.days_in_month.to_numpy()
+    bands = {band: worldcereal.physical(band, table.to_numpy(float), days) for band, table in numbers.items()}
     return series_from_arrays(bands, months.to_numpy(), places[["lat", "lon"]].to_numpy())
-
-
-def _physical(band: str, numbers: NDArray[Any], months: pd.DatetimeIndex) -> NDArray[Any]:
-    """WorldCereal's packed numbers in the units of a `Series`."""
-    is_missing = numbers == _WORLDCEREAL_MISSING
-    if band in RADAR or band == "temperature_2m":
-        is_missing |= numbers == 0
-    values = np.where(is_missing, np.nan, numbers)
-    if band in RADAR:
-        return np.asarray(20 * np.log10(values) - 83)
-    if band in OPTICAL:
-        return values / 1e4
-    if band == "temperature_2m":
-        return values / 100
-    if band == "total_precipitation":
-        return np.asarray(values / 1e5 / months.days_in_month.to_numpy())
-    return values
 
 
 def corsica() -> Benchmark:

@@ -1,14 +1,19 @@
-"""A head that another job fitted is used only on what it learnt from."""
+"""A head that was fitted by another job, or in Python, is used only on what it learnt from."""
 
 from collections.abc import Collection
+from hashlib import sha256
+
+import numpy as np
 
 from prestomap.models import gaps
 from prestomap.models.card import JobInputs
+from prestomap.models.heads.given import NEVER_STORED
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.portions import unlearnt
 from prestomap.pipeline import wording
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.labels.read import MOST_CLASSES
 from prestomap.pipeline.methods.pixel.survey import Survey
 from prestomap.pipeline.storage.output import read_file
 from prestomap.stac.privacy import public_url
@@ -19,11 +24,35 @@ _MOST_UNLEARNT = 0.05
 _MOST_UNKNOWN = 0.5
 
 
-def read_head(name: str, location: str) -> Head:
-    head = Head.from_bytes(read_file(location), public_url(location))
-    if head.card.inputs is None:
-        raise JobError(f"maps.{name}: {location} was not fitted by a job. Name a file from an output's heads/.")
-    return head
+def read_head(name: str, location: str, job: Job) -> Head:
+    content = read_file(location)
+    head = Head.from_bytes(content, public_url(location))
+    if head.is_given:
+        raise JobError(f"maps.{name}: {public_url(location)} only describes its head. {NEVER_STORED}")
+    if len(head.classes) > MOST_CLASSES:
+        raise JobError(f"maps.{name}: the head has {len(head.classes)} classes, and the limit is {MOST_CLASSES}.")
+    if head.card.extra_variables != job.sources.extra_variables:
+        raise JobError(
+            f"maps.{name}: the head was fitted with the extra variables {list(head.card.extra_variables)}, and this "
+            f"job has {list(job.sources.extra_variables)}. Make them the same."
+        )
+    if head.card.inputs:
+        return head
+    return head.with_card(inputs=_inputs_in_python(name, head, job), fingerprint=sha256(content).hexdigest()[:20])
+
+
+def _inputs_in_python(name: str, head: Head, job: Job) -> JobInputs:
+    """What a job must have to use a head that was fitted on series. It may have more sources than those had."""
+    calendar = head.card.calendar
+    if head.view is None or not calendar or (np.diff(calendar) % 12 != 1).any():
+        raise JobError(
+            f"maps.{name}: the head was not fitted on series that all have the same months, one after another. "
+            "Fit it on those of the job's period, as `extract` gives them."
+        )
+    if head.card.pixels_of_a_sample > 1:
+        raise JobError(f"maps.{name}: the head was fitted on images, and a map is made pixel by pixel.")
+    sources = tuple(job.sources.active())
+    return JobInputs(start_month=calendar[0] + 1, months=len(calendar), sources=sources, encoder=head.card.encoder)
 
 
 def check_inputs(name: str, head: Head, job: Job, inputs: JobInputs) -> None:
@@ -50,8 +79,7 @@ def check_directions(name: str, head: Head, directions: Collection[str]) -> None
 
 
 def check_gaps(name: str, head: Head, survey: Survey, job: Job) -> None:
-    directions = head.card.radar_directions
-    cells = survey.for_directions(directions) if directions else survey.cells
+    cells = survey.for_directions(head.card.radar_directions)
     lacking = unlearnt(head, gaps.only_observed(cells))
     share = lacking.any((0, 1)).mean() if lacking.size else 0
     if share > (_MOST_UNLEARNT if head.view else _MOST_UNKNOWN):

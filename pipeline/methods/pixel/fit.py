@@ -1,27 +1,28 @@
 """Read the labelled pixels, and fit each head that is not current."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
-import pandas as pd
-
 from prestomap.models.card import Accuracy, ModelCard
+from prestomap.models.heads.given import fingerprint_of
 from prestomap.models.heads.head import Head
 from prestomap.pipeline import wording
 from prestomap.pipeline.cube.cube import Cube
-from prestomap.pipeline.cube.labelled import LabelReadTask
-from prestomap.pipeline.grid import PIXEL, Tile
+from prestomap.pipeline.cube.places import Places
 from prestomap.pipeline.labels.periods import remember_periods
 from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.methods.pixel.encoders import JobEncoder
-from prestomap.pipeline.methods.pixel.fitting import FitTask
+from prestomap.pipeline.methods.pixel.fitting import FitTask, Fitted
+from prestomap.pipeline.methods.pixel.keeping import settings_of
 from prestomap.pipeline.methods.pixel.survey import Survey
+from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.runtime.run_tasks import Step, gather
 from prestomap.pipeline.storage import names
+from prestomap.pipeline.storage.fits import FitFiles, HeldOutScore
 from prestomap.pipeline.storage.provenance import Provenance
 from prestomap.pipeline.storage.records import Records
-from prestomap.stac.months import Month
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _VERSION = 2
 
 
 def fit_heads(
-    cube: Cube, labels: Mapping[str, Labels], encoders: Mapping[str, JobEncoder], survey: Survey
+    cube: Cube, places: Places, labels: Mapping[str, Labels], encoders: Mapping[str, JobEncoder], survey: Survey
 ) -> dict[str, Head]:
     run = cube.run
     job = run.job
@@ -38,19 +39,17 @@ def fit_heads(
         return {}
     remember_periods(labels, job, run.output)
     records = Records(run.output, names.MODEL_RECORDS)
-    fingerprints = _series_fingerprints(cube, labels)
     tasks = []
     for name, map_labels in labels.items():
-        made_from = _made_from(cube, name, map_labels, encoders[name], fingerprints)
-        with_gaps = Provenance.of({"all else": made_from.fingerprint, "the gaps of the period": survey.fingerprint()})
-        parts = {**made_from.parts, "the gaps of the period": survey.fingerprint()}
-        results = records.expect(f"{job.period}/heads/{name}", Provenance(with_gaps.fingerprint, parts))
-        if run.is_due("fit", f"The head of {name}", results):
-            encoder = encoders[name]
+        encoder = encoders[name]
+        made_from = _made_from(run, name, map_labels, encoder, places)
+        results = records.expect(f"{job.period}/heads/{name}", _of_record(made_from, survey, map_labels.test, places))
+        # A scikit-learn estimator is not stored, so every run fits it.
+        if run.is_due("fit", f"The head of {name}", results) or (job.maps[name].has_given_head and not run.only_checks):
             task = FitTask(
                 name=name,
                 spec=job.maps[name],
-                labels=map_labels,
+                labels=replace(map_labels, files=()),
                 reader=cube.reader,
                 encoder=encoder.encoder,
                 precision=job.inference.precision,
@@ -58,92 +57,82 @@ def fit_heads(
                 labels_fingerprint=made_from.fingerprint,
                 survey=survey,
                 metres=run.grid.metres,
-                file=names.head(job.period, name),
+                period=str(job.period),
+                settings=settings_of(job, name, encoder.inputs(job).encoder),
                 results=results,
             )
             tasks.append(task)
 
-    refitted = _run(cube, labels, tasks) if tasks else set()
+    fitted = _run(cube, places, tasks) if tasks else {}
     heads = {}
     for name in labels:
         file = names.head(job.period, name)
-        heads[name] = records.load(f"{job.period}/heads/{name}", file, partial(Head.from_bytes, name=file))
-        run.result.stages.setdefault("fit", {})[name] = {"refitted": name in refitted, **heads[name].card.summary()}
-        _tell(name, heads[name].card, labels[name], name in refitted, job.period.months)
+        saved = records.load(f"{job.period}/heads/{name}", file, partial(Head.from_bytes, name=file))
+        is_new, given_head = fitted.get(name, Fitted(is_new=False, given_head=None))
+        heads[name] = given_head or saved
+        summary = {"refitted": is_new, **saved.card.summary()}
+        _tell(name, saved.card, labels[name], is_new, job.period.months)
+        kept = FitFiles(name, str(job.period), saved.card.fingerprint).read(run.output)
+        if kept and kept.test:
+            summary["test"] = kept.test.model_dump(mode="json", exclude_none=True, exclude={"labels"})
+            _tell_test(name, kept.test)
+        run.result.stages.setdefault("fit", {})[name] = summary
     return heads
 
 
-def _made_from(
-    cube: Cube, name: str, labels: Labels, encoder: JobEncoder, fingerprints: Mapping[tuple[Tile, str], str]
-) -> Provenance:
+def _made_from(run: Run, name: str, labels: Labels, encoder: JobEncoder, places: Places) -> Provenance:
     """Of all that goes into a head but the gaps of the map."""
-    run = cube.run
     spec = run.job.maps[name]
     tied_to = encoder.inputs(run.job)
-    by_tile = run.grid.by_tile(labels.pixels)
     inputs = {
         "the encoder": tied_to.encoder,
         "`sources` or `period`": tied_to.replace(encoder=None).to_json(),
         "`inference.precision`": run.job.inference.precision,
-        f"`maps.{name}`": [spec.head, spec.features, spec.priors],
+        f"`maps.{name}`": [fingerprint_of(spec.head) if spec.has_given_head else spec.head, spec.features, spec.priors],
         "the labels": [labels.fingerprint(), labels.areas()],
-        "the pixels under the labels": [
-            fingerprints[tile, start] for tile, pixels in by_tile for start in sorted(set(pixels["start"]))
-        ],
+        "the pixels under the labels": places.fingerprints(labels.to_read),
     }
-    return Provenance.of(inputs, _VERSION, run.redo.mark("fit"))
+    optional = {
+        f"`maps.{name}.seed`": spec.seed or None,
+        "the series": labels.ready_made.fingerprint() if labels.ready_made else None,
+    }
+    return Provenance.of(inputs, _VERSION, run.redo.mark("fit"), optional)
 
 
-def _labelled_tiles(cube: Cube, labels: Mapping[str, Labels]) -> dict[Tile, pd.DataFrame]:
-    """Each one's pixels for all the maps together, with the `start` of their series."""
-    tables = [map_labels.pixels[[*PIXEL, "start"]] for map_labels in labels.values()]
-    return dict(cube.run.grid.by_tile(pd.concat(tables)))
+def _of_record(made_from: Provenance, survey: Survey, test: Labels | None, places: Places) -> Provenance:
+    """The gaps may call for another head. The test never does, but its score is kept with the head."""
+    inputs = {"all else": made_from.fingerprint, "the gaps of the period": survey.fingerprint()}
+    tested = [test.fingerprint(), test.areas(), places.fingerprints(test.pixels)] if test else None
+    whole = Provenance.of(inputs, optional={"the `test` labels": tested})
+    parts = {name: part for name, part in whole.parts.items() if name != "all else"}
+    return Provenance(whole.fingerprint, {**made_from.parts, **parts})
 
 
-def _months(cube: Cube, starts: Iterable[str]) -> tuple[Month, ...]:
-    length = cube.run.job.period.months
-    return tuple(sorted({month for start in set(starts) for month in Month.parse(start).onwards(length)}))
-
-
-def _series_fingerprints(cube: Cube, labels: Mapping[str, Labels]) -> dict[tuple[Tile, str], str]:
-    """By tile and first month."""
-    tiles = _labelled_tiles(cube, labels)
-    fingerprints = {}
-    cut_off = []
-    for tile in cube.tiles(tiles, cube.scenes.all_months):
-        for start in set(tiles[tile.tile]["start"]):
-            fingerprints[tile.tile, start] = cube.fingerprint(tile, _months(cube, [start]))
-        cut_off += [composite for composite in tile.composites if composite.gone and not composite.is_stored]
-    if cut_off:
-        log.warning(
-            "fit: scenes under the labels are gone, of %s (%s). Labels keep any series that was saved from them.",
-            wording.some(sorted({f"{composite.sensor.name} {composite.month or ''}".strip() for composite in cut_off})),
-            wording.some(sorted({scene for composite in cut_off for scene in composite.gone})),
-        )
-    return fingerprints
-
-
-def _read_tasks(cube: Cube, tiles: Mapping[Tile, pd.DataFrame]) -> Iterator[LabelReadTask]:
-    for tile in cube.tiles(tiles, cube.scenes.all_months):
-        pixels = tiles[tile.tile]
-        months = _months(cube, pixels["start"])
-        composites = [composite for composite in tile.composites if composite.month in (None, *months)]
-        yield LabelReadTask(tile.tile, pixels[PIXEL].drop_duplicates().sort_values(PIXEL), months, composites)
-
-
-def _run(cube: Cube, labels: Mapping[str, Labels], tasks: list[FitTask]) -> set[str]:
-    """The names of the heads that came out different."""
+def _run(cube: Cube, places: Places, tasks: list[FitTask]) -> dict[str, Fitted]:
     run = cube.run
     log.info("fit: learning %s", ", ".join(task.name for task in tasks))
-    tiles = _labelled_tiles(cube, labels)
-    is_new = {}
+    fitted = {}
 
-    def note(task: FitTask, has_changed: bool) -> None:
-        is_new[task.name] = has_changed
+    def note(task: FitTask, result: Fitted) -> None:
+        fitted[task.name] = result
 
     gpu = any(task.spec.head == "finetune" for task in tasks) and run.cluster.gpu
-    gather(run, Step("fit", len(tiles), "labelled tiles"), _read_tasks(cube, tiles), cube.reader, tasks, note, gpu)
-    return {name for name, has_changed in is_new.items() if has_changed}
+    reading = Step("labels", len(places), "tiles")
+    gather(run, reading, places.tasks(), cube.reader, Step("fit", len(tasks), "heads"), tasks, note, gpu)
+    return fitted
+
+
+def _tell_test(name: str, test: HeldOutScore) -> None:
+    metric = "accuracy" if test.scores.rmse is None else "rmse"
+    log.info(
+        "fit: %s has %s %.3f (%.3f to %.3f) on the %d fields or points of %s",
+        name,
+        metric,
+        getattr(test.scores, metric),
+        *getattr(test.intervals, metric),
+        test.fields,
+        test.files,
+    )
 
 
 def _tell(name: str, card: ModelCard, labels: Labels, is_refitted: bool, months: int) -> None:
@@ -160,6 +149,9 @@ def _tell(name: str, card: ModelCard, labels: Labels, is_refitted: bool, months:
     )
     for sentence in wording.gap_sentences(card.gaps):
         log.info("fit: %s: %s", name, sentence)
+    if card.candidates and is_refitted:
+        tried = [f"{each.architecture} on {each.features} {each.error:.3g}" for each in card.candidates]
+        log.info("fit: %s was chosen by its error in held-out blocks, from: %s", name, "; ".join(tried))
     if card.accuracy:
         _tell_scores(name, card.accuracy, wording.label_periods(card.labels.starts, months))
     else:

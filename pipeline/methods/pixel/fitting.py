@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import shapely
 import torch
 from numpy.typing import NDArray
 
@@ -18,27 +18,39 @@ from prestomap.models.gap_plan import GapPlan
 from prestomap.models.heads.fit import fit_head
 from prestomap.models.heads.head import Head
 from prestomap.models.series import RADAR, Series
-from prestomap.pipeline.cube.sampling import Sampled
 from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import PIXEL
 from prestomap.pipeline.job.maps import Map
+from prestomap.pipeline.labels.located import LocatedSeries
+from prestomap.pipeline.labels.pixels import pixel_centres
+from prestomap.pipeline.labels.placing import bounds_text
 from prestomap.pipeline.labels.priors import priors_for
 from prestomap.pipeline.labels.read import Labels
+from prestomap.pipeline.methods.pixel.examples import Examples
+from prestomap.pipeline.methods.pixel.keeping import files_of_fit
 from prestomap.pipeline.methods.pixel.label_summary import summary_of
-from prestomap.pipeline.methods.pixel.radar import direction_names
+from prestomap.pipeline.methods.pixel.radar import directions_learnt
 from prestomap.pipeline.methods.pixel.survey import Survey
 from prestomap.pipeline.runtime.task import Task
+from prestomap.pipeline.storage import names
+from prestomap.pipeline.storage.fits import FitFiles
 from prestomap.pipeline.storage.label_places import write_places
-from prestomap.stac.months import Month
+
+
+class Fitted(NamedTuple):
+    """Whether it is another head than the saved one; and the head itself, if its file cannot hold it."""
+
+    is_new: bool
+    given_head: Head | None
 
 
 @dataclass(frozen=True)
-class FitTask(Task[Sequence[Sampled], bool]):
-    """One map's head, from every labelled tile's series. It returns whether that is another head than the saved one.
+class FitTask(Task[Sequence[LocatedSeries], Fitted]):
+    """One map's head, from every labelled tile's series.
 
-    `labels_fingerprint` covers all that goes into the head but the gaps of the map.
+    `labels_fingerprint` covers all that goes into the head but the gaps of the map. `settings` are kept with the fit.
     """
 
     name: str
@@ -51,62 +63,77 @@ class FitTask(Task[Sequence[Sampled], bool]):
     labels_fingerprint: str
     survey: Survey
     metres: int
-    file: str
+    period: str
+    settings: dict[str, Any]
+
+    @property
+    def file(self) -> str:
+        return names.head(self.period, self.name)
 
     def describe(self, result: str) -> str:
         return f"Fitting {self.name}"
 
-    def run(self, shared: Sequence[Sampled]) -> bool:
-        series, descending = self._series(shared)
+    def run(self, shared: Sequence[LocatedSeries]) -> Fitted:
+        ready_made = [self.labels.ready_made] if self.labels.ready_made else []
+        every_series = LocatedSeries.concatenate([*ready_made, *shared])
+        # In the labels' own order, so that the fit is the same for any tiling.
+        located = every_series.at(self.labels.pixels)
+        series = located.series
         self._seen_labels(self.reader.observed_months(series) > 0)
         cells = gaps.observed(series)
-        is_radar = gaps.is_among(RADAR, cells)
-        directions = direction_names(descending[cells[is_radar].any((0, 1))])
+        directions = directions_learnt(located)
         plan = self._plan(cells, self.survey.for_directions(directions))
-        head_fingerprint = fingerprint(self.labels_fingerprint, plan.to_json())
+        files = FitFiles(self.name, self.period, fingerprint(self.labels_fingerprint, plan.to_json()))
 
         visible = plan.parts[0].visible
         is_seen = gaps.has_any(cells, gaps.telling(visible))
         labels = self._seen_labels(is_seen)
 
-        # If only the survey has changed, and it calls for the same gaps, the saved head stays.
-        head = self.reader.output.load(self.file, partial(Head.from_bytes, name=self.file)) if self._is_intact else None
-        is_new = head is None or head.card.fingerprint != head_fingerprint
-        if head is None or is_new:
+        # If only the survey or the test has changed, and the gaps are the same, the saved head stays.
+        is_new = files.head not in self.recorded.record.files
+        head, examples = (None, None) if is_new or self.spec.has_given_head else self._saved(files)
+        if head is None or examples is None:
+            sees_radar = visible[gaps.is_among(RADAR, cells)].any()
             head = self._fit(labels, series[is_seen], plan).with_card(
-                inputs=self.inputs.replace(radar_directions=directions) if visible[is_radar].any() else self.inputs,
+                inputs=self.inputs.replace(radar_directions=directions) if sees_radar else self.inputs,
                 labels=summary_of(labels, series[is_seen], self.metres),
                 label_notes=LabelNotes.from_json(labels.notes),
                 gaps=self._described(plan, cells, series.extra_variables),
                 labels_fingerprint=self.labels_fingerprint,
-                fingerprint=head_fingerprint,
+                fingerprint=files.fingerprint,
             )
+            examples = Examples.of(labels.pixels, located[is_seen], head.out_of_fold)
+        if self.recorded.stale():
+            self._write(files, head, examples, every_series)
+        return Fitted(is_new, replace(head, out_of_fold=None) if head.is_given else None)
+
+    def _saved(self, files: FitFiles) -> tuple[Head | None, Examples | None]:
+        output = self.reader.output
+        try:
+            return Head.from_bytes(output.read(files.head) or b"", files.head), Examples.read(output, files.labels)
+        except (JobError, ModelError):
+            return None, None
+
+    def _write(self, files: FitFiles, head: Head, examples: Examples, every_series: LocatedSeries) -> None:
+        test = self.labels.test
+        tested = (test, every_series.at(test.pixels)) if test else None
+        kept = files_of_fit(files, self.settings, head, self.encoder.on(self.precision, "cpu"), examples, tested)
         with self.recorded.writing() as writer:
-            write_places(writer, head_fingerprint, {"pixels": labels.pixels[PIXEL].to_numpy(np.int64)})
+            write_places(writer, files.fingerprint, {"pixels": examples.pixels[PIXEL].to_numpy(np.int64)})
+            for file, content in kept.items():
+                writer.write(file, content)
             writer.write(self.file, head.with_card(survey_fingerprint=self.survey.fingerprint()).to_bytes())
-        return is_new
-
-    @property
-    def _is_intact(self) -> bool:
-        return self.file in self.recorded.record.files
-
-    def _series(self, tiles: Sequence[Sampled]) -> tuple[Series, NDArray[np.bool_]]:
-        """Each label's series and radar direction, in the labels' own order: the fit is the same for any tiling."""
-        places = pd.concat(
-            tile.pixels.assign(tile=index, row=np.arange(len(tile.pixels)), descending=tile.data.descending)
-            for index, tile in enumerate(tiles)
-        )
-        table = self.labels.pixels.merge(places, on=PIXEL, how="left")
-        parts = []
-        order = []
-        for (tile, start), rows in table.groupby(["tile", "start"]):
-            months = Month.parse(start).onwards(len(self.reader.months))
-            parts.append(tiles[tile].data.series(rows["row"].to_numpy(), months))
-            order.append(rows.index)
-        return Series.concatenate(parts)[np.argsort(np.concatenate(order))], table["descending"].to_numpy(bool)
 
     def _seen_labels(self, is_seen: NDArray[np.bool_]) -> Labels:
         labels = replace(self.labels, pixels=self.labels.pixels[is_seen])
+        if not is_seen.any():
+            bounds = shapely.total_bounds(
+                shapely.points(pixel_centres(self.labels.pixels, self.metres)[["lon", "lat"]])
+            )
+            raise JobError(
+                f"maps.{self.name}: there is no label that a satellite observed. They span {bounds_text(bounds)}. "
+                "Check that lon and lat are not swapped, and that `sources` cover that place and their period."
+            )
         labels.check_learnable(f"maps.{self.name}", "label that a satellite observed")
         return labels
 
@@ -135,6 +162,8 @@ class FitTask(Task[Sequence[Sampled], bool]):
             priors=priors,
             areas=labels.pixels["area"].to_numpy(),
             like=plan,
+            seed=self.spec.seed,
+            by_month=True,
         )
         return head.with_card(priors_from=priors if isinstance(priors, str) else "the job") if labels.classes else head
 

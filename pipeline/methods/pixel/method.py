@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+import pandas as pd
+
+from prestomap.models.heads.given import check_estimator
 from prestomap.models.heads.head import Head
 from prestomap.pipeline.cube.cube import Cube
-from prestomap.pipeline.errors import UnfinishedError
+from prestomap.pipeline.cube.places import Places
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.labels.located import KEY
 from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.methods.pixel import borrowed
 from prestomap.pipeline.methods.pixel.distil import in_fast_mode
@@ -24,8 +28,12 @@ class PixelMethod(Method):
     def __init__(self, job: Job, labels: Mapping[str, Labels]) -> None:
         self._job = job
         self._labels = labels
+        self._places_in: tuple[Cube, Places] | None = None
+        for name, spec in job.pixel_maps.items():
+            if spec.has_given_head:
+                check_estimator(spec.head, spec.task)
         self._borrowed = {
-            name: borrowed.read_head(name, job.locate(spec.fitted))
+            name: borrowed.read_head(name, job.locate(spec.fitted), job)
             for name, spec in job.pixel_maps.items()
             if spec.fitted
         }
@@ -38,6 +46,7 @@ class PixelMethod(Method):
         return self._labels
 
     def check_scenes(self, cube: Cube) -> None:
+        self._places(cube).search()
         for name, head in self._borrowed.items():
             in_use = {direction for choice in cube.scenes.directions.values() for direction in choice.in_use}
             borrowed.check_directions(name, head, in_use)
@@ -61,6 +70,14 @@ class PixelMethod(Method):
             return maps
         return in_fast_mode(cube, [fitted for fitted in maps if isinstance(fitted, ExactMap)])
 
+    def _places(self, cube: Cube) -> Places:
+        """Of all maps together."""
+        if self._places_in is None or self._places_in[0] is not cube:
+            tables = [labels.with_test[KEY] for labels in self._labels.values()]
+            pixels = pd.concat(tables) if tables else pd.DataFrame(columns=KEY)
+            self._places_in = cube, Places(cube, pixels, names.LABELS_OUTSIDE)
+        return self._places_in[1]
+
     def _needs_encoder(self, name: str) -> bool:
         if name in self._borrowed:
             return self._borrowed[name].needs_encoder
@@ -74,11 +91,8 @@ class PixelMethod(Method):
 
     def _heads(self, cube: Cube, encoder: JobEncoder, encoders: Mapping[str, JobEncoder]) -> dict[str, Head]:
         run = cube.run
-        tiles = {tile for labels in self._labels.values() for tile, _ in run.grid.by_tile(labels.pixels)}
-        cube.build(only=tiles)
-        failed = tiles & cube.failed_tiles
-        if failed:
-            raise UnfinishedError(f"No head was fitted, as the labels in tile {min(failed)} have no pixels yet.")
+        places = self._places(cube)
+        places.build(whole_tiles=True)
         survey = survey_of(cube)
 
         self._check_borrowed(encoder)
@@ -86,7 +100,7 @@ class PixelMethod(Method):
             borrowed.check_gaps(name, head, survey, self._job)
             run.output.write(names.head(self._job.period, name), head.to_bytes())
             run.result.stages.setdefault("fit", {})[name] = {"refitted": False, **head.card.summary()}
-        return self._borrowed | fit_heads(cube, self._labels, encoders, survey)
+        return self._borrowed | fit_heads(cube, places, self._labels, encoders, survey)
 
     def _head_map(self, name: str, head: Head, encoder: JobEncoder) -> HeadMap:
         model = ModelFile(fingerprint=head.card.fingerprint, file=names.head(self._job.period, name))

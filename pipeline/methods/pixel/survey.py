@@ -40,8 +40,8 @@ class Survey:
         return hashlib.sha256(self.cells.tobytes() + self.descending.tobytes()).hexdigest()[:20]
 
     def for_directions(self, directions: Collection[str]) -> gaps.Cells:
-        """The cells, without radar of another direction than a head learns from."""
-        return self.cells & radar_kept(self.cells, self.descending, directions)
+        """The cells, without radar of another direction than a head learns from, if it is tied to any."""
+        return self.cells & radar_kept(self.cells, self.descending, directions) if directions else self.cells
 
 
 class _Part(NamedTuple):

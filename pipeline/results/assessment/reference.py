@@ -101,7 +101,7 @@ def _read_answers(features: gpd.GeoDataFrame, sample: DrawnSample, spec: Map, pa
 
 def _read_other_labels(path: Path, spec: Map, subject: Subject) -> Reference:
     """In a fixed random order. A point is a field by itself."""
-    labels = read_labels(path, spec, subject.maps.grid, learnable=False)
+    labels = read_labels(path, spec, subject.maps.grid)
     pixels = labels.pixels
     draw = pixel_hash(pixels["north"].to_numpy(), pixels["east"].to_numpy())
     field = pixels["group"].where(pixels["polygon"], draw)
