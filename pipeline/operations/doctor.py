@@ -9,11 +9,13 @@ from functools import partial
 from pathlib import Path
 
 from prestomap.errors import PrestomapError
+from prestomap.pipeline import wording
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.labels.read import read_labels
+from prestomap.pipeline.labels.read import Labels, read_labels
 from prestomap.pipeline.labels.region import grid_of, read_region
+from prestomap.pipeline.labels.values import SEVERAL
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.run import Result, Run
 from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
@@ -62,7 +64,26 @@ def _attempt(name: str, trial: Callable[[], str]) -> Check:
 def _labels(job: Job, name: str) -> str:
     spec = job.maps[name]
     labels = read_labels(Path(job.locate(str(spec.labels))), spec, grid_of(job))
-    return f"{len(labels.pixels):,} labelled pixels" + (f" of {len(labels.classes)} classes" if labels.classes else "")
+    finding = f"{len(labels.pixels):,} labelled pixels"
+    if labels.classes:
+        finding += f" of {len(labels.classes)} classes"
+    lone_classes = _classes_in_one_field(labels) if name in job.pixel_maps else []
+    if lone_classes:
+        finding += (
+            f". Only one field or place has {wording.some(lone_classes)}. Such a class is mapped, but cannot be "
+            "validated: label it in several places."
+        )
+    return finding
+
+
+def _classes_in_one_field(labels: Labels) -> list[str]:
+    if not labels.classes:
+        return []
+    pixels = labels.pixels[["value", "group"]].drop_duplicates()
+    if labels.task == "multilabel":
+        pixels = pixels.assign(value=pixels["value"].str.split(SEVERAL)).explode("value")
+    fields = pixels.groupby("value")["group"].nunique()
+    return [name for name in labels.classes if fields[name] == 1]
 
 
 def _output(job: Job) -> str:

@@ -18,6 +18,7 @@ _MAP_SECONDS = {"exact": 250.0, "fast": 17.0}
 _MAP_BYTES = 10.0
 _EMBEDDING_BYTES = 125.0
 _SAMPLE_BYTES = 24
+_KEEP_AS_WRITTEN = {"all": "true", "period": "period", "none": "false"}
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def describe(plan: Mapping[str, Any]) -> str:
         "    cube.keep       read    stored  core-hours    compute  storage/month  next month",
     ]
     for keep, choice in figures["choices"].items():
-        name = {"none": "false"}.get(keep, keep)
+        name = _KEEP_AS_WRITTEN[keep]
         lines.append(
             f"{'*' if keep == figures['keep'] else ' '} {name:10}"
             f"{decimal(choice['bytes_read']):>10}{decimal(choice['bytes_stored']):>10}{choice['core_hours']:12,.2f}"

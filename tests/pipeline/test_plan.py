@@ -1,9 +1,11 @@
 import json
 import os
 
+import pandas as pd
 import pytest
 
 from prestomap import pipeline
+from prestomap.pipeline.runtime.cluster import Cluster
 from tests.support.commands import started
 from tests.support.jobs import cli, write_job
 
@@ -20,6 +22,25 @@ def test_the_plan_counts_scenes_and_prices_each_choice_without_a_cube(farm, tmp_
     assert choices["none"]["next_month"]["bytes_read"] > choices["period"]["next_month"]["bytes_read"]
     assert not (tmp_path / "out/cube.zarr").exists()
     assert pipeline.status(tmp_path / "out").complete is False
+
+
+def test_the_plan_names_each_choice_as_a_job_file_does(farm, tmp_path):
+    rows = cli("plan", farm.job(tmp_path), "--no-search").stdout.partition("cube.keep")[2].splitlines()[1:4]
+    assert [row[:12].strip() for row in rows] == ["* true", "period", "false"]
+
+
+@pytest.mark.usefixtures("no_ray")
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_doctor_names_a_class_that_has_only_one_field(farm, tmp_path, monkeypatch, task):
+    monkeypatch.setattr(Cluster, "total", lambda self, resource: 1)
+    table = pd.read_csv(farm.folder / "points.csv").assign(cover="grass")
+    table.loc[0, "cover"] = "hops;grass" if task == "multilabel" else "hops"
+    table.to_csv(tmp_path / "hops.csv", index=False)
+    maps = {"cover": farm.map(task=task, labels="hops.csv"), "biomass": farm.map("biomass")}
+    checks = {check.name: check for check in pipeline.doctor(farm.job(tmp_path, maps=maps))}
+    assert checks["maps.cover"].ok
+    assert "Only one field or place has hops." in checks["maps.cover"].finding
+    assert checks["maps.biomass"].finding.endswith("labelled pixels")
 
 
 @pytest.mark.slow
