@@ -13,6 +13,7 @@ from rasterio.windows import Window
 
 from prestomap.pipeline.grid import Box
 from prestomap.pipeline.results.colours import class_colours, rgb
+from prestomap.pipeline.results.exporting.confidence import ConfidenceLayer
 from prestomap.pipeline.results.exporting.tiles import ExportTile
 from prestomap.pipeline.results.published import read_window, values_at
 from prestomap.pipeline.storage.layers import Layer
@@ -84,6 +85,8 @@ def _write_plain(path: Path, tile: ExportTile, layer: Layer, store: Store) -> No
 
 def _numbers(tile: ExportTile, box: Box, layer: Layer, store: Store) -> NDArray[Any]:
     """Packed, for a box of the file's own pixels."""
+    if isinstance(layer, ConfidenceLayer):
+        return layer.pick(_numbers(tile, box, layer.classes, store), _numbers(tile, box, layer.probabilities, store))
     if tile.zone:
         return read_window(store, layer, tile.zone, box, packed=True)
     x, y = np.meshgrid(np.arange(box.west, box.east) + 0.5, np.arange(box.north, box.south, -1) - 0.5)

@@ -12,6 +12,7 @@ from prestomap.pipeline.errors import JobError, StaleError
 from prestomap.pipeline.job.schema import check_output_url
 from prestomap.pipeline.results.exporting import cog
 from prestomap.pipeline.results.exporting.catalog import COLLECTION, model_items, write_collection
+from prestomap.pipeline.results.exporting.confidence import exportable_layers
 from prestomap.pipeline.results.exporting.tiles import ExportTile, export_tiles
 from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.pipeline.runtime.progress import counted
@@ -70,14 +71,15 @@ class _CogTask(Task[Store, None]):
 def export_maps(maps: PublishedMaps, to: str | Path | None, layers: Sequence[str], crs: str | None) -> Export:
     """It adds to an earlier export of the same maps, and writes no file of that again."""
     store = maps.store
-    wanted = _wanted_layers(store, layers)
+    exportable = exportable_layers(store)
+    wanted = _wanted_layers(exportable, layers)
     asked = export_tiles(maps, crs)
     folder, marker = _claim(maps, to)
     before = folder.read(_MARKER)
     key = f"EPSG:{asked[0].epsg}" if crs else ""
     marker.layers[key] = list(dict.fromkeys([*marker.layers.get(key, ()), *(layer.name for layer in wanted)]))
     files = {
-        tile: [store.named(name) for name in layer_names]
+        tile: [exportable.get(name) or store.named(name) for name in layer_names]
         for key, layer_names in marker.layers.items()
         for tile in export_tiles(maps, key or None)
     }
@@ -101,15 +103,15 @@ def export_maps(maps: PublishedMaps, to: str | Path | None, layers: Sequence[str
     return Export(folder.url(COLLECTION), paths, len(tasks))
 
 
-def _wanted_layers(store: Store, asked: Sequence[str]) -> list[Layer]:
-    unknown = [name for name in asked if name not in store.layers]
+def _wanted_layers(exportable: Mapping[str, Layer], asked: Sequence[str]) -> list[Layer]:
+    unknown = [name for name in asked if name not in exportable]
     if unknown:
-        raise JobError(f"--layers has {unknown[0]}. Use {', '.join(store.layers)}.")
+        raise JobError(f"--layers has {unknown[0]}. Use {', '.join(exportable)}.")
     if not asked:
-        return [layer for layer in store.layers.values() if layer.role != "unsmoothed"]
-    layers = {name: store.layers[name] for name in asked}
+        return [layer for layer in exportable.values() if layer.role != "unsmoothed"]
+    layers = {name: exportable[name] for name in asked}
     if any(layer.role == "embedding" for layer in layers.values()):
-        layers |= {name: layer for name, layer in store.layers.items() if layer.role == "scale"}
+        layers |= {name: layer for name, layer in exportable.items() if layer.role == "scale"}
     return list(layers.values())
 
 
