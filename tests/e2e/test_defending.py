@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -24,9 +25,10 @@ from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import NAMES, Landscape
 from prestomap.pipeline.results.exporting import tiles
+from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.stac.raster import transformer
 from tests.e2e.stac_schemas import validate_export
-from tests.support.browser import opened
+from tests.support.browser import LAPTOP, PHONE, opened
 from tests.support.jobs import Farm, class_names, cli, read
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -166,9 +168,14 @@ def test_suggestions_are_doubtful_diverse_and_spread_out(estate, job, maps):
     assert NAMES.index("water") in estate.land.cover[where]
 
 
-def test_the_report_works_offline_shows_the_map_and_keeps_text_as_text(estate, job, maps, assessed):
+@pytest.fixture(scope="module")
+def report(job, assessed):
     pipeline.report(job)
-    with opened(job.parent / "out/report.html") as page:
+    return Path(shutil.copy(job.parent / "out/report.html", job.parent))
+
+
+def test_the_report_works_offline_shows_the_map_and_keeps_text_as_text(estate, report, maps, assessed):
+    with opened(report) as page:
         legend = {
             row.inner_text(): row.locator(".swatch").evaluate("swatch => swatch.style.background")
             for row in page.locator("#legend > div").all()
@@ -191,6 +198,96 @@ def test_the_report_works_offline_shows_the_map_and_keeps_text_as_text(estate, j
             before = page.get_attribute(".shown", "src")
             page.select_option("#layer", label=title)
             assert page.get_attribute(".shown", "src") != before
+
+
+def probability_of_the_mapped_class(maps):
+    return np.take_along_axis(maps.cover_probability.values, maps.cover.values.astype(int)[None], axis=0)[0]
+
+
+def cells_of(table):
+    return table.evaluate("table => [...table.rows].map(row => [...row.cells].map(cell => cell.innerText))")
+
+
+def popup_at(page, press, row, column, shape):
+    """The coordinates, and each layer's value, that a click or a tap on a pixel shows."""
+    page.reload()
+    page.locator("#map").scroll_into_view_if_needed()
+    picture = page.locator(".shown").bounding_box()
+    height, width = shape
+    x = picture["x"] + picture["width"] * (column + 0.5) / width
+    y = picture["y"] + picture["height"] * (row + 0.5) / height
+    press(x, y)
+    values = dict(cells_of(page.locator(".values")))
+    return page.inner_text(".leaflet-popup-content b"), values
+
+
+@pytest.mark.parametrize("device", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_a_click_or_tap_gives_the_stored_values_and_the_page_fits_the_screen(estate, report, maps, device):
+    names = class_names(maps.cover)
+    confidence = probability_of_the_mapped_class(maps)
+    with opened(report, **device) as page:
+        press = page.touchscreen.tap if device is PHONE else page.mouse.click
+        for name in RENAMED.values():
+            # The least certain pixel of the class, away from the map's buttons.
+            row, column = min(np.argwhere(names[:60] == name), key=lambda cell: confidence[*cell])
+            place, values = popup_at(page, press, row, column, names.shape)
+
+            assert values["cover"] == name
+            assert values["cover2"] == class_names(maps.cover2)[row, column]
+            assert float(values["cover: confidence"][:-1]) == pytest.approx(100 * confidence[row, column], abs=0.51)
+            biomass = float(re.search(r"-?[\d.]+", values["biomass"])[0])
+            assert biomass == pytest.approx(maps.biomass.values[row, column], abs=0.3)
+            assert values["Coverage"] == f"{maps.observed_months.values[row, column]:.0f} of 3 months"
+            lon, lat = transformer(32631, 4326).transform(maps.x.values[column], maps.y.values[row])
+            assert list(map(float, re.findall(r"[\d.]+", place))) == pytest.approx([lat, lon], abs=1e-4)
+        assert page.evaluate("document.documentElement.scrollWidth") == device["viewport"]["width"]
+
+
+def test_the_report_opens_with_hectares_and_its_confusion_tables_share_their_axes(estate, report, maps, assessed):
+    _, sample, _ = assessed
+    labels = pd.read_csv(estate.folder / "points.csv")
+    with opened(report) as page:
+        summary = page.locator(".summary").nth(1)
+        bars = cells_of(summary.locator(".bars"))
+        widths = [bar.bounding_box()["width"] for bar in summary.locator(".bar").all()]
+        assert summary.bounding_box()["y"] < page.locator("#map").bounding_box()["y"]
+        sampled = cells_of(page.locator(".confusion").nth(0))
+        validated = cells_of(page.locator(".confusion").nth(1))
+
+    hectares = pd.Series(class_names(maps.cover2).ravel()).value_counts() * PIXEL_HECTARES
+    assert [(name, size) for name, _, size in bars] == [(name, f"{size:.1f} ha") for name, size in hectares.items()]
+    assert widths == pytest.approx(list(hectares / hectares.max() * widths[0]), abs=1)
+    for table, truth in ((sampled, sample), (validated, labels)):
+        column_sums = np.array([row[1:] for row in table[1:]], int).sum(0)
+        assert dict(zip(table[0][1:], column_sums, strict=True)) == truth.cover.value_counts().to_dict()
+
+
+@pytest.mark.parametrize("is_validated", [True, False])
+def test_a_head_whose_labels_are_not_known_is_reported_as_such(job, monkeypatch, is_validated):
+    card_of = PublishedMaps.card
+    unknown = dict.fromkeys(["labels", "label_notes", "gaps"] + ([] if is_validated else ["accuracy", "priors"]))
+    monkeypatch.setattr(PublishedMaps, "card", lambda maps, name: card_of(maps, name).model_copy(update=unknown))
+    headline = pipeline.report(job).stages["map"]["headlines"]["cover2"]
+    page = (job.parent / "out/report.html").read_text()
+    assert "labels outside this job" in headline
+    assert page.count("The model was fitted outside this job") == 3
+    assert ("was not cross-validated" in page) != is_validated
+    assert "METEOR" not in page
+
+
+def test_exported_confidence_is_the_probability_of_the_mapped_class(job, maps, tmp_path):
+    [path] = pipeline.export(job, tmp_path, ["cover_confidence"]).files
+    with rasterio.open(path) as file:
+        assert (Path(path).name, file.count, file.nodata) == ("cover_confidence.tif", 1, 65535)
+        np.testing.assert_allclose(file.read(1) * file.scales[0], probability_of_the_mapped_class(maps), rtol=1e-6)
+    assert "--layers has biomass_confidence" in cli("export", job, "--layers", "biomass_confidence").stderr
+
+
+def test_confidence_in_another_crs_has_a_value_just_where_the_map_has(job, tmp_path):
+    paths = pipeline.export(job, tmp_path, ["cover", "cover_confidence"], "EPSG:4326").files
+    with rasterio.open(paths[0]) as classes, rasterio.open(paths[1]) as confidence:
+        assert not classes.read_masks().all()
+        np.testing.assert_array_equal(confidence.read_masks(), classes.read_masks())
 
 
 def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, job, maps):
@@ -221,7 +318,8 @@ def test_exported_files_lie_in_place_to_the_pixel_and_pystac_reads_them(estate, 
 @pytest.mark.parametrize("crs", [None, "EPSG:4326"])
 def test_exported_stac_is_valid_by_the_schemas_that_pystac_packages(job, tmp_path, crs):
     folder = tmp_path if crs else None  # The usual folder has these files already.
-    items = validate_export(pipeline.export(job, folder, ["cover", "biomass", "embedding"], crs).collection)
+    layers = ["cover", "cover_confidence", "biomass", "embedding"]
+    items = validate_export(pipeline.export(job, folder, layers, crs).collection)
     assert {name.partition("_")[0] for name in items} == {
         "merged4326" if crs else "utm31n",
         "model-cover",

@@ -115,6 +115,20 @@ def test_ten_points_give_a_segmentation_and_a_report_with_occlusion(mapped):
     assert (mapped / "out/report.html").read_text().count("Its occlusion sensitivity") == 6
 
 
+def test_the_report_names_only_the_month_and_the_source_that_were_read(farm, weights, tmp_path):
+    spec = {"method": "meteor", "task": "classification", "weights": weights, "chip": 16, "month": "2023-06"}
+    table = pd.read_csv(farm.folder / "points.csv")
+    ends = table.sort_values("lon").iloc[[0, 1, 2, 3, 4, -5, -4, -3, -2, -1]]
+    ends.assign(side=["west"] * 5 + ["east"] * 5).to_csv(tmp_path / "sides.csv", index=False)
+    maps = {"side": spec | {"labels": "sides.csv", "column": "side"}}
+    pipeline.run(farm.job(tmp_path, maps=maps, grid={"resolution": 20}))
+    page = (tmp_path / "out/report.html").read_text()
+    assert "This map shows June 2023. METEOR made it from Sentinel-2, with" in page
+    assert "squares of 320 m" in page
+    sources = page.partition("<h2>Sources")[2].partition("</table>")[0]
+    assert (sources.count("<tr><td"), "<td>June 2023</td>" in sources) == (1, True)
+
+
 @pytest.mark.slow
 def test_another_tile_size_gives_the_same_maps_and_a_rerun_does_nothing(forest, weights, mapped, tmp_path):
     pipeline.run(job := job_of(forest, tmp_path, maps=maps_of(forest, weights), grid={"tile": 72}))

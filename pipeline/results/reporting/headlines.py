@@ -1,5 +1,6 @@
 """Each map's accuracy in a few lines, with what it was measured on. The report opens with it, and commands print it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ _ACCURACY = ("accuracy", ".1%", "accuracy")
 _ERROR = ("rmse", ".3g", "typical error (RMSE)")
 # The share of a map that must lie near labels for the headline to say so.
 _MUCH = 0.2
+# A smaller share would be written as 0.0%.
+_NEGLIGIBLE = 0.0005
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ def _headline(name: str, maps: PublishedMaps, areas: dict[str, Any]) -> Headline
     estimate = latest_result(maps, name, "estimate") or {}
     other_labels = _other_labels(name, card, maps)
     learnt_from = [f"The map was learnt from {other_labels}."] if other_labels else []
-    applicable = maps.store.layer(name, "applicable")
-    unlike = _unlike_any_label(areas[applicable.name]) if applicable else []
+    share_unlike = share_unlike_any_label(name, maps, areas)
+    unlike = [f"{share_unlike:.1%} of the map is unlike any label."] if share_unlike else []
 
     if "overall_accuracy" in estimate or "rmse" in estimate:
         if "rmse" in estimate:
@@ -82,6 +85,8 @@ def gaps_of(name: str, card: ModelCard, maps: PublishedMaps) -> list[str]:
 
 def _other_labels(name: str, card: ModelCard, maps: PublishedMaps) -> str:
     """The labels in words, if they are not simply this job's and of its period."""
+    if card.labels is None and card.adaptation is None:
+        return "labels outside this job"
     if card.labels is None or card.inputs is None:
         return ""
     starts = list(card.labels.starts)
@@ -91,11 +96,14 @@ def _other_labels(name: str, card: ModelCard, maps: PublishedMaps) -> str:
     return "" if starts == [maps.period.partition("_")[0]] else periods
 
 
-def _unlike_any_label(applicable: dict[str, Any]) -> list[str]:
-    if not applicable["hectares"]:
-        return []
-    share = applicable["classes"]["outside"]["hectares"] / applicable["hectares"]
-    return [f"{share:.1%} of the map is unlike any label."]
+def share_unlike_any_label(name: str, maps: PublishedMaps, areas: Mapping[str, Any]) -> float:
+    """Of the map, outside its area of applicability. It is 0 if it is not known, or negligible."""
+    layer = maps.store.layer(name, "applicable")
+    if layer is None or not areas[layer.name]["hectares"]:
+        return 0
+    area = areas[layer.name]
+    share: float = area["classes"]["outside"]["hectares"] / area["hectares"]
+    return share if share >= _NEGLIGIBLE else 0
 
 
 def _not_counted(name: str, card: ModelCard, maps: PublishedMaps) -> list[str]:

@@ -1,7 +1,5 @@
 """The pictures of the report's map: each layer, sampled from the overviews on one grid of bounded size."""
 
-import base64
-import io
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,60 +12,48 @@ import shapely
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from numpy.typing import NDArray
-from PIL import Image
 
 from prestomap.models.heads.decision import decide
 from prestomap.pipeline.job.layer_names import COVERAGE
-from prestomap.pipeline.results.colours import class_colours, rgb
+from prestomap.pipeline.results.colours import class_colours
 from prestomap.pipeline.results.published import PublishedMaps, Summary, values_at
+from prestomap.pipeline.results.reporting.pictures import Pixels, indexed, true_colour
+from prestomap.pipeline.runtime.progress import counted
 from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.products import thresholds_of
-
-Pixels = NDArray[np.float32]
 
 # All pictures together have at most this many bytes before compression, and so a third more in the page.
 _BYTES = 10_000_000
 _LARGEST_SIDE = 2048
 _LATTICE = 17
 _BYTES_OF_TRUE_COLOUR = 4
-_SHADES = 64
-_CLEAR = 255
+# One for each whole percentage.
+_SHADES = 101
 _MOST_LABELS = 12
 
 
 @dataclass(frozen=True)
+class Shade:
+    """One colour of a picture, and the class or value that it stands for, in words."""
+
+    colour: str
+    meaning: str
+
+
+@dataclass(frozen=True)
 class View:
-    """A picture with its legend: `classes` as (name, colour), or a `ramp` of colours from `low` to `high`."""
+    """A picture, and each of its `shades`, from which the page reads a place's value. True colour has none.
+
+    The legend lists the shades; or if `is_ramp`, it draws them as a ramp from `low` to `high`.
+    """
 
     title: str
     image: str
     note: str = ""
-    classes: list[tuple[str, str]] = field(default_factory=list)
-    ramp: list[str] = field(default_factory=list)
+    shades: list[Shade] = field(default_factory=list)
+    is_ramp: bool = False
     low: str = ""
     high: str = ""
-
-
-def data_url(image: Image.Image) -> str:
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-
-
-def _indexed(indices: NDArray[Any], colours: list[str]) -> str:
-    image = Image.fromarray(np.nan_to_num(indices, nan=_CLEAR).astype(np.uint8))
-    image.putpalette([part for colour in colours for part in rgb(colour)] + [0] * 3 * (256 - len(colours)))
-    image.info["transparency"] = _CLEAR
-    return data_url(image)
-
-
-def stretched(bands: Pixels) -> NDArray[np.uint8]:
-    """(y, x, 4) from (3, y, x), with one stretch for all three so that the colours stay true."""
-    known = np.isfinite(bands).all(0)
-    low, high = np.quantile(bands[:, known], [0.005, 0.995]) if known.any() else (0, 1)
-    low = min(low, 0.0) if high > 0 else low
-    shades = (np.nan_to_num(bands - low) / max(high - low, 1e-6)).clip(0, 1) ** 0.9
-    return (np.dstack([*shades, known]) * 255).astype(np.uint8)
 
 
 class Canvas:
@@ -126,7 +112,7 @@ def views_of(maps: PublishedMaps, canvas: Canvas) -> list[View]:
     views = [make(canvas) for make in _view_makers(maps)]
     colour = canvas.read(maps.layer(COVERAGE, "colour"))
     if np.isfinite(colour).any():
-        views.append(View("True colour", data_url(Image.fromarray(stretched(colour))), "The mean of the clear months."))
+        views.append(View("True colour", true_colour(colour), "The mean of the clear months."))
     return views
 
 
@@ -134,9 +120,7 @@ def _view_makers(maps: PublishedMaps) -> Iterator[Callable[[Canvas], View]]:
     """They are counted before any is drawn, as their number sets the size of the pictures."""
     for name in maps.names:
         yield from _makers_of_map(maps, name)
-    months = maps.job.period.months
-    note = "Months in which a satellite saw the pixel."
-    yield partial(_shaded, "Coverage", maps.layer(COVERAGE, "coverage"), note=note, span=(0, months))
+    yield partial(_coverage, maps.layer(COVERAGE, "coverage"), maps.job.period.months)
 
 
 def _makers_of_map(maps: PublishedMaps, name: str) -> Iterator[Callable[[Canvas], View]]:
@@ -146,9 +130,9 @@ def _makers_of_map(maps: PublishedMaps, name: str) -> Iterator[Callable[[Canvas]
         for index, label in enumerate(value.extra_coords[:_MOST_LABELS]):
             of_class = partial(np.take, indices=index, axis=0)
             note = "Probability that it is there."
-            yield partial(_shaded, f"{name}: {label}", layers["probability"], note=note, span=(0, 1), summary=of_class)
+            yield partial(_probability, f"{name}: {label}", layers["probability"], note=note, summary=of_class)
         return
-    yield partial(_classed if value.class_names else _shaded, name, value)
+    yield partial(_classed if value.class_names else _values, name, value)
     if "probability" in layers:
         yield partial(_confidence, value, layers["probability"])
     if "month" in layers:
@@ -156,10 +140,7 @@ def _makers_of_map(maps: PublishedMaps, name: str) -> Iterator[Callable[[Canvas]
     if "upper" in layers:
         yield partial(_interval, layers["lower"], layers["upper"])
     if "applicable" in layers:
-        note = "Outside, the land is unlike any label, and the accuracy given here does not hold."
-        yield partial(
-            _classed, f"{name}: applicability", layers["applicable"], note=note, colours=["#d1495b", "#dfe7e2"]
-        )
+        yield partial(_applicability, layers["applicable"])
     if "model" in layers:
         yield partial(_classed, f"{name}: model", layers["model"], note="Which model made each pixel.")
 
@@ -171,44 +152,62 @@ def _confidence(value: Layer, probability: Layer, canvas: Canvas) -> View:
         return np.asarray((probabilities.T * decide("classification", probabilities.T, thresholds)).sum(1))
 
     note = "The probability of the mapped class."
-    return _shaded(f"{value.product}: confidence", probability, canvas, note, (0, 1), of_mapped_class)
+    return _probability(f"{value.product}: confidence", probability, canvas, note, of_mapped_class)
 
 
-def _classed(title: str, layer: Layer, canvas: Canvas, note: str = "", colours: list[str] | None = None) -> View:
-    legend = layer.class_names
-    colours = colours or class_colours(list(legend.values()))
+def _classed(title: str, layer: Layer, canvas: Canvas, note: str = "", shades: list[Shade] | None = None) -> View:
+    names = list(layer.class_names.values())
+    shades = shades or [Shade(colour, name) for colour, name in zip(class_colours(names), names, strict=True)]
     values = canvas.read(layer)
-    codes = np.array(list(legend))
+    codes = np.array(list(layer.class_names))
     order = np.argsort(codes)
     indices = np.where(np.isnan(values), np.nan, order[np.searchsorted(codes[order], np.nan_to_num(values))])
-    return View(title, _indexed(indices, colours), note, list(zip(legend.values(), colours, strict=True)))
+    return View(title, indexed(indices, [shade.colour for shade in shades]), note, shades)
 
 
-def _shaded(
-    title: str,
-    layer: Layer,
-    canvas: Canvas,
-    note: str = "",
-    span: tuple[float, float] | None = None,
-    summary: Summary | None = None,
-) -> View:
-    return _ramp(title, canvas.read(layer, summary), note, span)
+def _applicability(layer: Layer, canvas: Canvas) -> View:
+    note = "Where the land is unlike any label, the accuracy given here does not hold."
+    shades = [Shade("#d1495b", "unlike any label"), Shade("#dfe7e2", "like the labels")]
+    return _classed(f"{layer.product}: applicability", layer, canvas, note, shades)
+
+
+def _probability(title: str, layer: Layer, canvas: Canvas, note: str, summary: Summary) -> View:
+    meanings = [f"{share:.0%}" for share in np.linspace(0, 1, _SHADES)]
+    image, shades = _shaded(canvas.read(layer, summary), 0, 1, meanings)
+    return View(title, image, note, shades, is_ramp=True, low="0%", high="100%")
+
+
+def _coverage(layer: Layer, months: int, canvas: Canvas) -> View:
+    meanings = [f"{count} of {counted(months, 'month')}" for count in range(months + 1)]
+    image, shades = _shaded(canvas.read(layer), 0, months, meanings)
+    note = "Months in which a satellite saw the pixel."
+    return View("Coverage", image, note, shades, is_ramp=True, low="0", high=str(months))
+
+
+def _values(title: str, layer: Layer, canvas: Canvas) -> View:
+    return _ramp(title, canvas.read(layer))
 
 
 def _interval(lower: Layer, upper: Layer, canvas: Canvas) -> View:
     half_width = (canvas.read(upper) - canvas.read(lower)) / 2
-    return _ramp(f"{lower.product}: confidence", half_width, "Half the width of the 90% interval.")
+    return _ramp(f"{lower.product}: confidence", half_width, "Half the width of the 90% interval.", sign="± ")
 
 
-def _ramp(title: str, values: Pixels, note: str, span: tuple[float, float] | None = None) -> View:
+def _ramp(title: str, values: Pixels, note: str = "", sign: str = "") -> View:
+    """The lowest and the highest hundredth of the values take the ramp's ends, so that outliers do not flatten it."""
     known = values[np.isfinite(values)]
-    low, high = span or (np.quantile(known, [0.01, 0.99]) if len(known) else (0, 1))
-    colours = [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 1, _SHADES))]
-    shades = np.rint(((values - low) / max(high - low, 1e-9)).clip(0, 1) * (_SHADES - 1))
-    return View(title, _indexed(shades, colours), note, ramp=colours[::9], low=f"{low:.3g}", high=f"{high:.3g}")
+    low, high = np.quantile(known, [0.01, 0.99]) if len(known) else (0, 1)
+    step = (high - low) / (_SHADES - 1)
+    decimals = max(0, math.ceil(-math.log10(step))) if step else 2
+    numbers = [f"{sign}{value:z,.{decimals}f}" for value in np.linspace(low, high, _SHADES)]
+    meanings = [f"{numbers[0]} or less", *(f"about {number}" for number in numbers[1:-1]), f"{numbers[-1]} or more"]
+    image, shades = _shaded(values, low, high, meanings)
+    return View(title, image, note, shades, is_ramp=True, low=numbers[0], high=numbers[-1])
 
 
-def explanation(chip: Pixels, falls: Pixels) -> tuple[str, str]:
-    """A chip, and its occlusion sensitivity: red where hiding lowers the score, and blue where it raises it."""
-    heat = colormaps["RdBu_r"](0.5 + falls / max(2 * float(abs(falls).max()), 1e-6), bytes=True)
-    return data_url(Image.fromarray(stretched(chip))), data_url(Image.fromarray(heat))
+def _shaded(values: Pixels, low: float, high: float, meanings: list[str]) -> tuple[str, list[Shade]]:
+    """A picture in evenly spaced shades, one for each meaning."""
+    colours = [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 1, len(meanings)))]
+    positions = ((values - low) / max(high - low, 1e-9)).clip(0, 1)
+    image = indexed(np.rint(positions * (len(colours) - 1)), colours)
+    return image, [Shade(colour, meaning) for colour, meaning in zip(colours, meanings, strict=True)]
