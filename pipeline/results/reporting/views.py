@@ -131,10 +131,10 @@ def _makers_of_map(maps: PublishedMaps, name: str) -> Iterator[Callable[[Canvas]
             of_class = partial(np.take, indices=index, axis=0)
             note = "Probability that it is there."
             yield partial(_probability, f"{name}: {label}", layers["probability"], note=note, summary=of_class)
-        return
-    yield partial(_classed if value.class_names else _values, name, value)
-    if "probability" in layers:
-        yield partial(_confidence, value, layers["probability"])
+    else:
+        yield partial(_classed if value.class_names else _values, name, value)
+        if "probability" in layers:
+            yield partial(_confidence, value, layers["probability"])
     if "month" in layers:
         yield partial(_classed, f"{name}: month", layers["month"], note="The first month that shows the change.")
     if "upper" in layers:
