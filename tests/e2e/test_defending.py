@@ -225,6 +225,7 @@ def popup_at(page, press, row, column, shape):
 def test_a_click_or_tap_gives_the_stored_values_and_the_page_fits_the_screen(estate, report, maps, device):
     names = class_names(maps.cover)
     confidence = probability_of_the_mapped_class(maps)
+    legend_ends = np.quantile(maps.biomass, [0.01, 0.99])
     with opened(report, **device) as page:
         press = page.touchscreen.tap if device is PHONE else page.mouse.click
         for name in RENAMED.values():
@@ -236,7 +237,7 @@ def test_a_click_or_tap_gives_the_stored_values_and_the_page_fits_the_screen(est
             assert values["cover2"] == class_names(maps.cover2)[row, column]
             assert float(values["cover: confidence"][:-1]) == pytest.approx(100 * confidence[row, column], abs=0.51)
             biomass = float(re.search(r"-?[\d.]+", values["biomass"])[0])
-            assert biomass == pytest.approx(maps.biomass.values[row, column], abs=0.3)
+            assert biomass == pytest.approx(np.clip(maps.biomass.values[row, column], *legend_ends), abs=0.3)
             assert values["Coverage"] == f"{maps.observed_months.values[row, column]:.0f} of 3 months"
             lon, lat = transformer(32631, 4326).transform(maps.x.values[column], maps.y.values[row])
             assert list(map(float, re.findall(r"[\d.]+", place))) == pytest.approx([lat, lon], abs=1e-4)
