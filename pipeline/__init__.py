@@ -10,12 +10,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prestomap.errors import PrestomapError
-    from prestomap.pipeline.api import assess, cube, export, fit, map, metatrain, plan, pretrain, report, run, samples
+    from prestomap.pipeline.api import (
+        assess,
+        compare,
+        cube,
+        export,
+        extract,
+        fit,
+        map,
+        metatrain,
+        parcels,
+        plan,
+        pretrain,
+        report,
+        review,
+        run,
+        samples,
+    )
     from prestomap.pipeline.benchmarks.evaluation.few_shot import evaluate_few_shot
     from prestomap.pipeline.benchmarks.evaluation.run import evaluate
     from prestomap.pipeline.errors import JobError, StaleError, UnfinishedError
     from prestomap.pipeline.job.load import load_job
     from prestomap.pipeline.job.schema import Job, Sources
+    from prestomap.pipeline.labels.ready_made import series_from_table
     from prestomap.pipeline.operations.doctor import doctor
     from prestomap.pipeline.operations.status import status
     from prestomap.pipeline.operations.submit import submit
@@ -24,9 +41,10 @@ if TYPE_CHECKING:
     from prestomap.pipeline.runtime.run import Result
 
 __all__ = [
-    "Job", "JobError", "PrestomapError", "Result", "Sources", "StaleError", "UnfinishedError", "assess", "cube",
-    "doctor", "embedded_ray", "evaluate", "evaluate_few_shot", "export", "fit", "load_job", "map", "metatrain",
-    "open_cube", "open_maps", "plan", "pretrain", "report", "run", "samples", "status", "submit",
+    "Job", "JobError", "PrestomapError", "Result", "Sources", "StaleError", "UnfinishedError", "assess", "compare",
+    "cube", "doctor", "embedded_ray", "evaluate", "evaluate_few_shot", "export", "extract", "fit", "load_job", "map",
+    "metatrain", "open_cube", "open_maps", "parcels", "plan", "pretrain", "report", "review", "run", "samples",
+    "series_from_table", "status", "submit",
 ]  # fmt: skip
 
 # Of those that are not in `api`.
@@ -45,6 +63,7 @@ _HOMES = {
     "load_job": "job.load",
     "open_cube": "results.opening",
     "open_maps": "results.opening",
+    "series_from_table": "labels.ready_made",
     "status": "operations.status",
     "submit": "operations.submit",
 }

@@ -4,16 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from prestomap.pipeline.job.load import JobLike, as_job
+from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.job.fields import VectorFile
+from prestomap.pipeline.job.load import JobLike, as_job, checked
+from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.region import grid_of
-from prestomap.pipeline.operations.currency import current_maps
+from prestomap.pipeline.operations.currency import beside, check_fitted, cube_of, current_maps, quiet
 from prestomap.pipeline.operations.estimate import estimate, estimate_sites
 from prestomap.pipeline.operations.execution import execute
 from prestomap.pipeline.operations.redo import RedoRequest
 from prestomap.pipeline.runtime.run import Result
 
 if TYPE_CHECKING:
+    import pandas as pd
+
+    from prestomap.pipeline.results.comparing.comparison import Comparison
     from prestomap.pipeline.results.exporting.run import Export
+    from prestomap.pipeline.results.parcels.run import Parcels
+    from prestomap.pipeline.results.review import Review
 
 
 def plan(job: JobLike, search: bool = True) -> Result:
@@ -101,6 +109,75 @@ def assess(
     request = Request(reference, design, legend, zones, zone_column, encoding, suggest, size, seed, out)
     with current_maps(as_job(job), as_stored) as maps:
         return assess_map(maps, maps.choose(name), request)
+
+
+def parcels(
+    job: JobLike,
+    name: str | None = None,
+    *,
+    parcels: str | Path,
+    declared: str | None = None,
+    to: str | Path | None = None,
+    layer: str | None = None,
+    crs: str | None = None,
+    encoding: str | None = None,
+) -> "Parcels":
+    """A file of polygons with each one's class, and whether that disputes the column `declared`."""
+    from prestomap.pipeline.results.assessment.subject import Subject
+    from prestomap.pipeline.results.parcels.run import Request, class_of_parcels
+
+    settings = checked(VectorFile, layer=layer, crs=crs, encoding=encoding)
+    request = Request(Path(parcels), settings, declared, Path(to) if to else None)
+    with current_maps(as_job(job), as_stored=None) as maps:
+        return class_of_parcels(Subject(maps, maps.layer(maps.choose(name))), request, lambda: cube_of(maps))
+
+
+def review(job: JobLike, name: str | None = None, *, to: str | Path | None = None) -> "Review":
+    """Each label of a map beside the prediction of a head that never saw it. The head must be fitted."""
+    from prestomap.pipeline.results.review import review_labels
+
+    job = as_job(job)
+    name = _fitted_map(job, name)
+    check_fitted(job)
+    with beside(job) as run, quiet():
+        return review_labels(run, name, Path(to) if to else None)
+
+
+def compare(job: JobLike, name: str | None = None, *, last: int = 5) -> "Comparison":
+    """The `last` so many fits of a map, on the same folds. The job's present settings must have been fitted."""
+    from prestomap.pipeline.results.comparing.run import compare_fits
+
+    job = as_job(job)
+    name = _fitted_map(job, name)
+    check_fitted(job)
+    with beside(job) as run:
+        return compare_fits(run, name, max(1, last))
+
+
+def _fitted_map(job: Job, name: str | None) -> str:
+    """One whose head the job fits itself."""
+    names = [name for name, spec in job.pixel_maps.items() if not spec.fitted]
+    if name in job.maps and name not in names:
+        raise JobError(f"{name} has no head that this job fits to labels: it is METEOR's, or `fitted` elsewhere.")
+    if name not in names and (name or len(names) != 1):
+        raise JobError(f"Choose with --map. The maps whose heads the job fits are: {', '.join(names) or 'none'}.")
+    return name or names[0]
+
+
+def extract(
+    job: JobLike,
+    places: "str | Path | pd.DataFrame",
+    *,
+    date_column: str | None = None,
+    layer: str | None = None,
+    crs: str | None = None,
+    encoding: str | None = None,
+) -> "pd.DataFrame":
+    """The series at a label file's places, with its columns: a row for each pixel and month."""
+    from prestomap.pipeline.operations import extract as extracting
+
+    settings: dict[str, object] = {"date_column": date_column, "layer": layer, "crs": crs, "encoding": encoding}
+    return extracting.extract(as_job(job), places, settings)
 
 
 def export(

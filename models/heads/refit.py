@@ -39,7 +39,7 @@ class FoldHeads:
             head = self.heads[fold]
             rows = np.flatnonzero(folds == fold)
             columns = [self.classes.index(name) for name in head.classes] or [0]
-            outputs[np.ix_(rows, columns)] = Batch(series[rows]).outputs(head, encoder)
+            outputs[rows[:, None], columns] = Batch(series[rows]).outputs(head, encoder)
         outputs[np.isnan(outputs).any(1)] = np.nan
         return outputs
 
@@ -99,7 +99,7 @@ def _refitted(
 def _finetuned(head: Head, encoder: Encoder, series: Series, targets: Features, seed: int) -> Head:
     """Without the classes that have no example here."""
     shown = head.views(series.values.shape[1])[0].visible
-    is_present = (targets > 0.5).any(0)
+    is_present = np.asarray((targets > 0.5).any(0))
     classes = [name for name, has_example in zip(head.classes, is_present, strict=False) if has_example]
     labels: NDArray[Any] = targets[:, 0]
     if head.task == "classification":

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from prestomap import pipeline
-from prestomap.pipeline.cli import analysis
+from prestomap.pipeline.cli import analysis, labels
 from prestomap.pipeline.cli.printing import EXIT_UNFINISHED, AsJson, JobFile, reporting, show
 from prestomap.pipeline.errors import JobError
 
@@ -178,6 +178,7 @@ def status(
     raise typer.Exit(0 if standing.complete else EXIT_UNFINISHED)
 
 
+app.add_typer(labels.app)
 app.add_typer(analysis.app)
 
 

@@ -228,7 +228,7 @@ class Weather:
         grid = self._run.grid
         around = {zone: weather_grid.around(self._listing.saved.axes, grid.parts[zone].bounds) for zone in grid.extents}
         covered = {zone: cells for zone, cells in around.items() if cells.latitude and cells.longitude}
-        if not covered:
+        if not covered and self._scenes.main is None:
             raise SourceError(
                 f"sources.weather: {self._listing.saved.origin} has no cell near the region. "
                 "Use another, or `weather: null`."

@@ -16,6 +16,7 @@ from prestomap.pipeline.job.yaml_file import read_yaml
 from prestomap.stac.privacy import public_site, redact
 
 JobLike = Job | str | Path
+AnySection = typing.TypeVar("AnySection", bound=BaseModel)
 
 # The keys that lead to a value in the job file.
 _Location = tuple[int | str, ...]
@@ -38,6 +39,14 @@ def load_job(path: str | Path) -> Job:
     except ValidationError as error:
         lines = [f"{path}: {explanation}" for explanation in _explain(error.errors())]
         raise JobError("\n".join(lines)) from None
+
+
+def checked(section: type[AnySection], **options: Any) -> AnySection:
+    """From a function's arguments or a command's options, of which those that are None were not given."""
+    try:
+        return section.model_validate({key: value for key, value in options.items() if value is not None})
+    except ValidationError as error:
+        raise JobError("\n".join(map(_explain_value, error.errors()))) from None
 
 
 def _explain(errors: list[ErrorDetails]) -> Iterator[str]:

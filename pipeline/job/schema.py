@@ -344,7 +344,7 @@ class Job(Section):
         given = {key: getattr(earlier, key) for key in earlier.model_fields_set} if earlier else {}
         settings = {key: getattr(self, key) for key in self.model_fields_set}
         try:
-            return type(self)(**settings | {"maps": self.maps | {name: given | keys}}).at(self._base)
+            return self.model_validate(settings | {"maps": self.maps | {name: given | keys}}).at(self._base)
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(map(str, first["loc"]))

@@ -68,7 +68,8 @@ def _pixels_under(points: gpd.GeoSeries, grid: Grid, anywhere: bool) -> pd.DataF
         is_beyond = ~is_kept & (UTM_LATITUDES[0] <= lat) & (lat <= UTM_LATITUDES[1])
         located[:, is_beyond] = locate((lon[is_beyond] + 180) % 360 - 180, lat[is_beyond], None, grid.metres)
         is_kept |= is_beyond
-    return _table(points.index.to_numpy(), *located, is_polygon=False)[is_kept]
+    epsg, east, north = located
+    return _table(points.index.to_numpy(), epsg, east, north, is_polygon=False)[is_kept]
 
 
 def _table(features: Index, epsg: Index | int, east: Index, north: Index, is_polygon: bool) -> pd.DataFrame:

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from prestomap.models.series import MAX_STEPS, Series
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import Grid
+from prestomap.pipeline.job.fields import VectorFile
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.job.schema import Job
@@ -20,9 +22,9 @@ from prestomap.pipeline.labels.decimals import parse_numbers
 from prestomap.pipeline.labels.located import DIRECTIONS, KEY, UNKNOWN_DIRECTION, LocatedSeries
 from prestomap.pipeline.labels.pixels import pixel_centres
 from prestomap.pipeline.labels.placing import PlacedLabels, place_features
-from prestomap.pipeline.labels.series_table import SeriesTable, month_number, month_of, series_table
+from prestomap.pipeline.labels.series_table import TIME, SeriesTable, month_number, month_of, series_table
 from prestomap.pipeline.labels.values import find_column
-from prestomap.pipeline.labels.vectors import read_features
+from prestomap.pipeline.labels.vectors import features_in_memory, read_features
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +66,26 @@ def place_series(path: Path, spec: Map, job: Job, grid: Grid, needs_groups: bool
     return replace(placed, pixels=pixels[is_long_enough], shapes=shapes), located[is_long_enough]
 
 
+def series_from_table(table: pd.DataFrame) -> tuple[Series, pd.DataFrame]:
+    """A long or wide table, such as `extract` gives, as the models' series and a row of attributes for each.
+
+    Every sample must have equally many months.
+    """
+    path = Path("the table")
+    parsed = series_table(features_in_memory(table, path, VectorFile()), path)
+    first, last = parsed.spans()
+    months = np.unique(last - first + 1)
+    if len(months) > 1 or months[0] > MAX_STEPS:
+        raise JobError(
+            f"The samples have from {months[0]} to {months[-1]} months. Give all the same number, up to {MAX_STEPS}."
+        )
+    latlon = parsed.samples.representative_point().get_coordinates()[["y", "x"]].to_numpy()
+    samples = pd.DataFrame(parsed.samples.drop(columns=["geometry", TIME], errors="ignore"))
+    return parsed.series(first, int(months[0]), latlon, ()), samples.reset_index(drop=True)
+
+
 def _column_if_any(samples: gpd.GeoDataFrame, wanted: str | None) -> str | None:
-    return tables.first_column(map(str, samples.columns), [tables.plain(wanted)]) if wanted else None
+    return next((str(name) for name in samples.columns if wanted and tables.is_name_of(wanted, str(name))), None)
 
 
 def _check_one_label_a_sample(rows: gpd.GeoDataFrame, table: SeriesTable, column: str, path: Path) -> None:

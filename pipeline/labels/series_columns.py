@@ -78,6 +78,11 @@ def band_columns(headings: Collection[str], extra_variables: Collection[str], pa
     return columns
 
 
+def is_like_a_band(heading: str) -> bool:
+    column = _parsed(heading, _SPELLINGS)
+    return column.band in _SPELLINGS or column.is_packed or bool(_LIKE_A_BAND.fullmatch(column.band))
+
+
 def _parsed(heading: str, spellings: Collection[str]) -> BandColumn:
     """With the band in lower case, whether it is known or not."""
     text = heading.strip().lower()

@@ -184,6 +184,19 @@ def _skip_to_header(numbered_rows: Iterator[tuple[int, list[str]]]) -> list[str]
     return None
 
 
+def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
+    """Columns of text that hold only plain numbers become numbers. Codes such as 007 and 1.10 stay as they are."""
+    numbers = {}
+    for name, cells in table.select_dtypes(["object", "string"]).items():
+        text = cells.dropna().map(str)
+        text = text[text != ""]
+        if len(text) and text.str.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[+-]?[0-9]+)?").all():
+            parsed = text.map(float) if text.str.contains("[.e]").any() else text.map(int)
+            if parsed.nunique() == text.nunique():
+                numbers[name] = parsed.reindex(cells.index)
+    return table.assign(**numbers)
+
+
 def csv_text(table: pd.DataFrame) -> str:
     """The table as CSV, in which no text or heading can be taken for a spreadsheet's formula."""
     guarded = table.map(_guarded).rename(columns=_guarded)

@@ -36,6 +36,11 @@ def read_features(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
 
     `attrs["mended"]` counts the shapes that were invalid, and `attrs["decimal"]` is a table's decimal mark.
     """
+    return to_degrees(read_as_stored(path, settings), path)
+
+
+def read_as_stored(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+    """With their own shapes and CRS."""
     try:
         if not path.exists():
             raise JobError(f"There is no file at {path}. Relative paths start at the job file.")
@@ -44,7 +49,23 @@ def read_features(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
         raise JobError(f"{path} cannot be read as a vector file ({error}). Save it as GeoPackage or CSV.") from None
     if features.empty:
         raise JobError(f"{path} has no rows. Add some, or name another file.")
-    return _to_degrees(features, path, settings.crs)
+    return _with_crs(features, path, settings.crs)
+
+
+def features_in_memory(table: pd.DataFrame, path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+    """A user's table as `read_features` would give it. `path` is what messages call it."""
+    if table.empty:
+        raise JobError(f"{path} has no rows. Add some.")
+    table = _numbered(table.rename(columns=str))
+    if isinstance(table, gpd.GeoDataFrame):
+        features = table if table.geometry.name == "geometry" else table.rename_geometry("geometry")
+    else:
+        features = features_of_table(table, path)
+    return to_degrees(_with_crs(features, path, settings.crs), path)
+
+
+def _with_crs(features: gpd.GeoDataFrame, path: Path, stated_crs: str | None) -> gpd.GeoDataFrame:
+    return features.set_crs(crs_on_earth(stated_crs or features.crs or "EPSG:4326", path), allow_override=True)
 
 
 def _read_any_format(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
@@ -72,9 +93,9 @@ def _numbered(table: pd.DataFrame) -> pd.DataFrame:
     return table.set_index(pd.RangeIndex(1, len(table) + 1, name="feature"))
 
 
-def _to_degrees(features: gpd.GeoDataFrame, path: Path, stated_crs: str | None) -> gpd.GeoDataFrame:
-    crs = crs_on_earth(stated_crs or features.crs or "EPSG:4326", path)
-    shapes = features.geometry.force_2d().set_crs(crs, allow_override=True)
+def to_degrees(features: gpd.GeoDataFrame, path: Path) -> gpd.GeoDataFrame:
+    crs = features.crs
+    shapes = features.geometry.force_2d()
     features.attrs["mended"] = int((shapes.notna() & ~shapes.is_valid).sum())
     if crs.is_projected:
         shapes = _mended(shapes).segmentize(_EDGE_METRES)

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.errors import BAD_INPUT, StaleError
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.job.schema import Job
@@ -46,18 +47,18 @@ def why_maps_are_stale(job: Job) -> str | None:
 
 
 @contextmanager
-def current_maps(job: Job, as_stored: bool) -> Iterator[PublishedMaps]:
-    """The job's maps, which must be current unless they are asked for as they are stored. No lock is taken."""
+def current_maps(job: Job, as_stored: bool | None) -> Iterator[PublishedMaps]:
+    """The job's maps, which must be current unless they are asked for as they are stored. No lock is taken.
+
+    `as_stored` is None for a command that has no such option.
+    """
     output = Output(job.locate(job.output))
     output.format_version()
     store = whole(published_store(job, output))
-    first, last = map(Month.parse, store.manifest.period.split("_"))
-    # A period that moves with the date is held at that of the last maps.
-    reason = why_maps_are_stale(job.model_copy(update={"period": Period(start=first, months=last - first + 1)}))
+    reason = why_maps_are_stale(_for_period(job, store.manifest.period))
     if reason and not as_stored:
-        raise StaleError(
-            f"The maps are out of date. {reason}. Run the job, or give --as-stored to take them as they are."
-        )
+        other_way = "" if as_stored is None else ", or give --as-stored to take them as they are"
+        raise StaleError(f"The maps are out of date. {reason}. Run the job{other_way}.")
     if reason:
         log.warning("The maps are out of date, and are taken as they are stored. %s.", reason)
     grid = (stored_grid(output) if reason else None) or grid_of(job)
@@ -65,7 +66,42 @@ def current_maps(job: Job, as_stored: bool) -> Iterator[PublishedMaps]:
         yield PublishedMaps(Run(job, output, grid, cluster, Result(output.root)), store)
 
 
-def _staleness(job: Job, with_files: bool) -> list[Staleness]:
+@contextmanager
+def beside(job: Job) -> Iterator[Run]:
+    """For work on what an output holds, that changes none of it. No lock is taken."""
+    output = Output(job.locate(job.output))
+    output.format_version()
+    with closing(Cluster(job.compute)) as cluster:
+        yield Run(job, output, grid_of(job), cluster, Result(output.root))
+
+
+def check_fitted(job: Job) -> None:
+    """The job's heads must be current."""
+    causes = [
+        stale for stale in _staleness(job, with_files=False, command="fit") if stale.step not in _STEPS_BEFORE_MAPS
+    ]
+    if causes:
+        raise StaleError(f"The heads are out of date. {causes[0].reason}. Run the job, or `prestomap fit`.")
+
+
+def cube_of(maps: PublishedMaps) -> Cube:
+    """That which some current maps were made from. Nothing is written or searched through it."""
+    job = _for_period(maps.job, maps.period)
+    output = Output(maps.output.root, read_only=True)
+    run = Run(job, output, maps.grid, maps.run.cluster, Result(output.root), Redo.read(output))
+    with quiet():
+        cube = Workflow(run, methods_of(job, maps.grid, output), "never").cube
+        cube.reader  # noqa: B018  (it tells of the search when it is first made)
+    return cube
+
+
+def _for_period(job: Job, period: str) -> Job:
+    """A period that moves with the date is held at that of the last maps."""
+    first, last = map(Month.parse, period.split("_"))
+    return job.model_copy(update={"period": Period(start=first, months=last - first + 1)})
+
+
+def _staleness(job: Job, with_files: bool, command: str = "run") -> list[Staleness]:
     output = Output(job.locate(job.output), read_only=True)
     if migration.is_due(output):
         published = Versions(output, "maps").published(str(job.period))
@@ -74,14 +110,14 @@ def _staleness(job: Job, with_files: bool) -> list[Staleness]:
 
     stale: list[Staleness] = []
     try:
-        with _quiet():
+        with quiet():
             grid = grid_of(job)
             check_same_grid(output, grid)
             run = Run(job, output, grid, Cluster(job.compute), Result(output.root), Redo.read(output), stale=stale)
             if with_files:
                 stale += [Staleness("files", str(loss)) for loss in upkeep.quick_losses(run)]
             workflow = Workflow(run, methods_of(job, grid, output), "never")
-            for stage in COMMANDS["run"].stages(job):
+            for stage in COMMANDS[command].stages(job):
                 stage(workflow)
     except StaleError as error:
         stale.append(Staleness("check", str(error)))
@@ -93,7 +129,7 @@ def _staleness(job: Job, with_files: bool) -> list[Staleness]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The stages tell of what they find, which here is no news."""
     logger = logging.getLogger("prestomap")
     level = logger.level

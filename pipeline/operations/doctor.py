@@ -13,7 +13,8 @@ from prestomap.pipeline import wording
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.labels.read import Labels, read_labels
+from prestomap.pipeline.labels.of_map import labels_of_map
+from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.labels.region import grid_of, read_region
 from prestomap.pipeline.labels.values import SEVERAL
 from prestomap.pipeline.runtime.cluster import Cluster
@@ -47,7 +48,9 @@ def doctor(job: JobLike) -> list[Check]:
         kind: partial(probe, source, region, job.period.each_month, network, resolution=job.grid.resolution)
         for kind, source in job.located_sources().items()
     }
-    trials |= {f"maps.{name}": partial(_labels, job, name) for name, spec in job.maps.items() if spec.labels}
+    trials |= {
+        f"maps.{name}": partial(_labels, job, name) for name, spec in job.maps.items() if spec.labels or spec.series
+    }
     trials |= {"output": partial(_output, job), "weights": partial(_weights, job), "ray": partial(_ray, job)}
     return [_attempt(name, trial) for name, trial in trials.items()]
 
@@ -62,8 +65,7 @@ def _attempt(name: str, trial: Callable[[], str]) -> Check:
 
 
 def _labels(job: Job, name: str) -> str:
-    spec = job.maps[name]
-    labels = read_labels(Path(job.locate(str(spec.labels))), spec, grid_of(job))
+    labels = labels_of_map(name, job, grid_of(job), output=None)
     finding = f"{len(labels.pixels):,} labelled pixels"
     if labels.classes:
         finding += f" of {len(labels.classes)} classes"

@@ -16,7 +16,7 @@ from prestomap.pipeline.methods.choice import methods_of
 from prestomap.pipeline.methods.protocols import Method
 from prestomap.pipeline.operations.currency import why_maps_are_stale
 from prestomap.pipeline.operations.redo import RedoRequest
-from prestomap.pipeline.operations.workflow import COMMANDS, Stage, Workflow
+from prestomap.pipeline.operations.workflow import COMMANDS, Command, Stage, Workflow
 from prestomap.pipeline.runtime import run_tasks, upkeep
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.journal import Journal
@@ -31,13 +31,15 @@ from prestomap.pipeline.storage.redo import Redo
 from prestomap.pipeline.storage.versions import Versions
 
 
-def execute(job: Job, name: str, redo: RedoRequest | None = None, verify: bool = False) -> Result:
-    """The command of this name. The job's own files are checked before anything is written.
+def execute(
+    job: Job, name: str, redo: RedoRequest | None = None, verify: bool = False, command: Command | None = None
+) -> Result:
+    """The command of this name, unless one is given. The job's own files are checked before anything is written.
 
     Work that is left undone raises `UnfinishedError`.
     """
     began = monotonic()
-    command = COMMANDS[name]
+    command = command or COMMANDS[name]
     stages = command.stages(job)
     output = Output(job.locate(job.output))
     result = Result(output.root)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from prestomap.models import tensor_file
-from prestomap.models.card import Intervals, Scores
+from prestomap.models.card import Intervals, Scores, read_card
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION, Output, check_format
@@ -107,8 +106,14 @@ def kept_fits(output: Output, name: str) -> list[KeptFit]:
     return [fit for fit in in_order if latest[fit.fingerprint] is fit]
 
 
-def read_arrays(output: Output, file: str) -> tuple[tensor_file.Arrays, dict[str, Any]]:
+def present_fit(output: Output, period: str, name: str) -> FitFiles:
+    """That of a map's head, which must be there."""
+    file = names.head(period, name)
+    return FitFiles(name, period, read_card(read_kept(output, file), file).fingerprint)
+
+
+def read_kept(output: Output, file: str) -> bytes:
     content = output.read(file)
     if not content:
         raise JobError(f"{output.url(file)} is lost. If it is of the present fit, run the job with --redo fit.")
-    return tensor_file.unpack("labels", content, output.url(file))
+    return content

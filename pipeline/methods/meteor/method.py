@@ -136,7 +136,15 @@ class MeteorMethod(Method):
         labelled = labels.pixels if labels else chosen
         file = names.adapted_network(self._job.period, name)
         adapt = AdaptTask(name, spec, weights, self._job.inference.precision, labelled, card, file, results=results)
-        gather(run, Step("adapt", len(reads), "examples"), reads, source, [adapt], gpu=run.cluster.gpu)
+        gather(
+            run,
+            Step("adapt", len(reads), "examples"),
+            reads,
+            source,
+            Step("adapt", 1, "networks", quiet=True),
+            [adapt],
+            gpu=run.cluster.gpu,
+        )
 
 
 def _load_weights(job: Job, name: str) -> MeteorWeights:

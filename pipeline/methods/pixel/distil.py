@@ -198,5 +198,5 @@ class _Sampler:
 
         tasks = [LabelTask(sample) for sample in sampling.tile_samples(self.cube, self.cube.mask, pixels)]
         step = Step(name, sum(len(task.sample.pixels) for task in tasks), "sampled pixels")
-        gather(self.cube.run, step, tasks, request, then, keep)
+        gather(self.cube.run, step, tasks, request, Step(name, len(then), "students", quiet=True), then, keep)
         return students

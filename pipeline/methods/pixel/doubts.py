@@ -23,7 +23,7 @@ _SHOWN = 8
 def judged(
     outputs: Features, values: pd.Series, task: str, classes: tuple[str, ...], thresholds: Features
 ) -> pd.DataFrame:
-    """For each label and its row of outputs: what is `predicted`, the `doubt` from 0 to 1, and whether it is a `mismatch`.
+    """For each label and its outputs: what is `predicted`, the `doubt` from 0 to 1, and whether it is a `mismatch`.
 
     A class has its `confidence` too.
     """
@@ -62,7 +62,7 @@ def _probability_of(chosen: NDArray[np.bool_], probabilities: Features, task: st
 def _names(decisions: NDArray[np.bool_], classes: tuple[str, ...], task: str) -> list[str] | NDArray[np.str_]:
     if task == "multilabel":
         return [SEVERAL.join(np.array(classes)[row]) or "none" for row in decisions]
-    return np.array(classes)[decisions.argmax(1)]
+    return np.asarray(np.array(classes)[decisions.argmax(1)])
 
 
 def judged_fields(examples: Examples, task: str, classes: tuple[str, ...], thresholds: Features) -> pd.DataFrame:

@@ -65,3 +65,15 @@ class JobEncoder:
 
 
 NO_ENCODER = JobEncoder(NoEncoder())
+
+
+def saved_encoder(fingerprint: str | None, job: Job, output: Output) -> Encoder | None:
+    """The one that a head was fitted on, whichever the job names now. None if it cannot be had."""
+    if fingerprint is None:
+        return NoEncoder()
+    if job.model.encoder and job.model.encoder.fingerprint() == fingerprint:
+        return job.model.encoder
+    file = names.encoder(fingerprint)
+    content = output.read(file)
+    encoder = PrestoEncoder(Weights.from_bytes(content, output.url(file)) if content else "presto")
+    return encoder if encoder.fingerprint() == fingerprint else None

@@ -11,7 +11,7 @@ from prestomap.pipeline.grid import pixel_hash
 from prestomap.pipeline.labels import merging
 from prestomap.pipeline.labels.located import LocatedSeries, key_arrays, keys_of
 from prestomap.pipeline.labels.values import SEVERAL
-from prestomap.pipeline.storage.fits import read_arrays
+from prestomap.pipeline.storage.fits import read_kept
 from prestomap.pipeline.storage.output import Output
 
 # Each polygon keeps its share of so many series, and at least a few.
@@ -68,7 +68,7 @@ class Examples:
 
     @classmethod
     def read(cls, output: Output, file: str) -> "Examples":
-        arrays, description = read_arrays(output, file)
+        arrays, description = tensor_file.unpack("labels", read_kept(output, file), output.url(file))
         pixels = keys_of(arrays).assign(**{name: arrays[name] for name in ("value", "group", "polygon", "area")})
         if description["values"] is not None:
             pixels["value"] = np.array(description["values"], str)[arrays["value"]]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from prestomap.models.encoder import Encoder
+from prestomap.models.heads.given import fingerprint_of
 from prestomap.models.heads.head import Head
 from prestomap.pipeline.job.public import public_job
 from prestomap.pipeline.job.schema import Job
@@ -24,6 +25,8 @@ def settings_of(job: Job, name: str, encoder: str | None) -> dict[str, Any]:
     """Without any secret, as they are kept with a fit."""
     public = public_job(job)
     keys = {key: value for key, value in public["maps"][name].items() if key in _KEYS_OF_A_FIT}
+    if job.maps[name].has_given_head:
+        keys["estimator"] = fingerprint_of(job.maps[name].head)
     return keys | {"sources": list(job.sources.active()), "encoder": encoder}
 
 

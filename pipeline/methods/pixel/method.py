@@ -29,7 +29,7 @@ class PixelMethod(Method):
         self._job = job
         self._labels = labels
         self._places_in: tuple[Cube, Places] | None = None
-        for name, spec in job.pixel_maps.items():
+        for spec in job.pixel_maps.values():
             if spec.has_given_head:
                 check_estimator(spec.head, spec.task)
         self._borrowed = {

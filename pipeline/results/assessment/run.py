@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+import geopandas as gpd
 import numpy as np
 import pandas as pd
 from pydantic import ValidationError
@@ -14,6 +15,7 @@ from prestomap.pipeline.labels import tables
 from prestomap.pipeline.labels.region import polygons_of
 from prestomap.pipeline.labels.values import find_column
 from prestomap.pipeline.labels.vectors import read_features
+from prestomap.pipeline.results import user_files
 from prestomap.pipeline.results.assessment import census, estimators, points, saved
 from prestomap.pipeline.results.assessment.design import POINT, SAMPLE, STRATUM, WEIGHT, Design, Point, Stratum
 from prestomap.pipeline.results.assessment.estimates import Stated, estimates
@@ -23,6 +25,7 @@ from prestomap.pipeline.results.assessment.reference import DOUBT, read_referenc
 from prestomap.pipeline.results.assessment.subject import Subject
 from prestomap.pipeline.results.assessment.suggestions import suggestions
 from prestomap.pipeline.results.published import PublishedMaps
+from prestomap.pipeline.storage.output import Output
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,12 @@ class Request:
         modes = [mode for mode in (self.reference, self.zones, self.suggest) if mode is not None]
         if len(modes) > 1 or (self.zone_column and not self.zones):
             raise JobError("Give at most one of --reference, --zones and --suggest. --zone-column goes with --zones.")
-        if self.out and (self.reference or Path(self.out).suffix.lower() != ".csv"):
-            raise JobError(f"--out is {self.out}. It names a .csv file of points or sums; for estimates, use --json.")
+        suffixes = (".csv",) if self.zones else (".csv", ".gpkg")
+        if self.out and (self.reference or Path(self.out).suffix.lower() not in suffixes):
+            raise JobError(
+                f"--out is {self.out}. It names a .csv file of points or sums, or a .gpkg of points; for estimates, "
+                "use --json."
+            )
         if self.encoding and not (self.reference or self.zones):
             raise JobError("--encoding goes with --reference or --zones. Leave it out.")
         for option, value, choices in (
@@ -108,9 +115,10 @@ def _draw(subject: Subject, size: int, seed: int, path: Path) -> dict[str, Any]:
     # The map's own column keeps its name, as the output has the design too.
     kept = {key: column for key, column in kept.items() if key != tables.plain(subject.column)}
     design.save(maps.output)
-    saved.write_table(table[[POINT, "lon", "lat"]].assign(**{subject.column: ""}, **kept), path, maps.output)
+    files = _write_points(table[[POINT, "lon", "lat"]].assign(**{subject.column: ""}, **kept), path, maps.output)
     return {
         "sample": str(path),
+        "files": files,
         "column": subject.column,
         "points": len(table),
         "classes": subject.legend.classes,
@@ -139,8 +147,23 @@ def _suggested(subject: Subject, count: int, path: Path) -> dict[str, Any]:
     suggested = suggestions(subject.maps, subject.layer, subject.training_pixels, count)
     table = pd.DataFrame({POINT: np.arange(len(suggested)) + 1, "lon": suggested["lon"], "lat": suggested["lat"]})
     table = table.assign(**{subject.column: "", DOUBT: suggested["doubt"].astype(float).round(3)})
-    saved.write_table(table, path, subject.maps.output)
-    return {"suggestions": str(path), "column": subject.column, "points": len(table)}
+    if not subject.layer.extra_dim:
+        names = subject.layer.class_names
+        predicted = suggested["value"].map(names) if names else suggested["value"].astype(float)
+        table[user_files.free_name("predicted", table.columns)] = predicted
+    files = _write_points(table, path, subject.maps.output)
+    return {"suggestions": str(path), "files": files, "column": subject.column, "points": len(table)}
+
+
+def _write_points(table: pd.DataFrame, path: Path, output: Output) -> list[str]:
+    """As CSV and as GeoPackage, under one name."""
+    as_csv = path if path.suffix.lower() == ".csv" else path.with_suffix(".csv")
+    as_package = path if path.suffix.lower() == ".gpkg" else path.with_suffix(".gpkg")
+    user_files.check_writable(as_package, output, "--out")
+    user_files.write_table(table, as_csv, output)
+    places = gpd.points_from_xy(table["lon"], table["lat"], crs=4326)
+    user_files.write_features(gpd.GeoDataFrame(table, geometry=places), as_package, output, "--out")
+    return [str(as_csv), str(as_package)]
 
 
 def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | None, path: Path) -> dict[str, Any]:
@@ -157,5 +180,5 @@ def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | 
         | {figure: zone[figure] for figure in ("mean", "deviation") if figure in zone}
         for key, zone in sums.items()
     ]
-    saved.write_table(pd.DataFrame(rows), path, subject.maps.output, replaceable=True)
+    user_files.write_table(pd.DataFrame(rows), path, subject.maps.output, replaceable=True)
     return {"table": str(path), "zones": sums}

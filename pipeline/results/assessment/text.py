@@ -26,12 +26,13 @@ def describe(result: Mapping[str, Any]) -> str:
     if "sample" in result:
         classes = f" with the map's classes ({', '.join(result['classes'])})" if result["classes"] else ""
         return (
-            f"Wrote {result['points']} points to {result['sample']}. Fill in `{result['column']}` for all of them"
-            f"{classes}, and give the file as --reference."
+            f"Wrote {result['points']} points to {' and '.join(result['files'])}. In one of them, fill in "
+            f"`{result['column']}` for all points{classes}, and give that file as --reference."
         )
     if "suggestions" in result:
         return (
-            f"Wrote {result['points']} points to {result['suggestions']}. Label them, and add them to the map's labels."
+            f"Wrote {result['points']} points to {' and '.join(result['files'])}. "
+            "Label them in one of the two, and add that file to the map's `labels`."
         )
     if "zones" in result:
         return f"Wrote the sums of {len(result['zones'])} zones to {result['table']}."

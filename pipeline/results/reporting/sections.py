@@ -15,6 +15,7 @@ from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.pipeline.results.reporting.area_chart import AreaChart, area_chart
 from prestomap.pipeline.results.reporting.headlines import Headline, gaps_of, share_unlike_any_label
 from prestomap.pipeline.results.reporting.meteor import MeteorSection, meteor_section
+from prestomap.pipeline.storage.fits import DoubtfulLabel, FitFiles, KeptFit
 
 Points = list[tuple[float, float]]
 
@@ -38,6 +39,7 @@ class MapSection:
         labels: What the model learnt from, in words.
         unlike_any_label: A share of the map.
         smoothing: In metres.
+        fit: What was kept of the job's own fit, and `doubts` its most doubtful labels, each with its line of NDVI.
     """
 
     name: str
@@ -55,6 +57,8 @@ class MapSection:
     smoothing: float
     profiles: dict[str, Profile]
     meteor: MeteorSection | None
+    fit: KeptFit | None
+    doubts: list[tuple[DoubtfulLabel, Points]]
 
 
 def map_section(name: str, maps: PublishedMaps, areas: Mapping[str, Any], headline: Headline) -> MapSection:
@@ -63,6 +67,7 @@ def map_section(name: str, maps: PublishedMaps, areas: Mapping[str, Any], headli
     classes = list(areas[name].get("classes", ()))
     assessment = latest_result(maps, name, "estimate")
     ndvi = card.labels.ndvi if card.labels else {}
+    fit = FitFiles(name, maps.period, card.fingerprint).read(maps.output)
     return MapSection(
         name=name,
         card=card,
@@ -79,6 +84,8 @@ def map_section(name: str, maps: PublishedMaps, areas: Mapping[str, Any], headli
         smoothing=maps.store.manifest.entries[name].smoothing,
         profiles={label: _profile(ndvi[label]) for label in classes if label in ndvi},
         meteor=meteor_section(name, card.adaptation, maps) if card.adaptation else None,
+        fit=fit,
+        doubts=[(label, _line(label.ndvi)) for label in fit.doubtful] if fit else [],
     )
 
 
@@ -89,11 +96,13 @@ def _labels_in_words(card: ModelCard) -> str:
 
 
 def _profile(quartiles: Sequence[Sequence[float | None]]) -> Profile:
-    """For NDVI from -0.2 to 1. Months without a clear image are left out."""
-    heights = 100 * (1 - np.array(quartiles, float).clip(-0.2, 1)) / 1.2
-    across = (np.arange(heights.shape[1]) + 0.5) * 200 / heights.shape[1]
-    low, middle, high = [
-        [(round(x, 1), round(y, 1)) for x, y in zip(across.tolist(), row, strict=True) if not math.isnan(y)]
-        for row in heights.tolist()
-    ]
+    low, middle, high = map(_line, quartiles)
     return Profile(band=low + high[::-1], line=middle)
+
+
+def _line(ndvi: Sequence[float | None]) -> Points:
+    """For NDVI from -0.2 to 1. Months without a clear image are left out."""
+    heights = 100 * (1 - np.array(ndvi, float).clip(-0.2, 1)) / 1.2
+    across = (np.arange(len(heights)) + 0.5) * 200 / len(heights)
+    pairs = zip(across.tolist(), heights.tolist(), strict=True)
+    return [(round(x, 1), round(y, 1)) for x, y in pairs if not math.isnan(y)]

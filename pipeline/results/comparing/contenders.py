@@ -1,0 +1,119 @@
+"""The kept fits of a map, the labels that they can all be scored on, and folds that they all share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from prestomap.models.card import ModelCard, read_card
+from prestomap.models.encoder import Encoder
+from prestomap.models.heads.blocks import Blocks
+from prestomap.models.heads.given import fingerprint_of
+from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.grid import PIXEL
+from prestomap.pipeline.labels.located import KEY, LocatedSeries
+from prestomap.pipeline.labels.spelling import class_key
+from prestomap.pipeline.methods.pixel.encoders import saved_encoder
+from prestomap.pipeline.methods.pixel.examples import Examples
+from prestomap.pipeline.runtime.run import Run
+from prestomap.pipeline.storage.fits import FitFiles, KeptFit, read_kept
+from prestomap.stac.months import Month
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A fit that can be made again. `estimator` is the scikit-learn one, if its head is that."""
+
+    fit: KeptFit
+    card: ModelCard
+    encoder: Encoder
+    estimator: Any
+    examples: Examples
+    test: Examples | None
+
+    @classmethod
+    def of(cls, fit: KeptFit, run: Run, latest: "Contender | None") -> "Contender":
+        """Its labels' periods are named as the `latest` fit's. `JobError` says why a fit cannot be one."""
+        files = FitFiles.of(fit)
+        card = read_card(read_kept(run.output, files.head), files.head)
+        if latest and card.task != latest.card.task:
+            raise JobError(f"it is a {card.task}")
+        encoder = saved_encoder(card.encoder, run.job, run.output)
+        if encoder is None:
+            raise JobError("its encoder is not the job's, and is not stored")
+        spec = run.job.maps.get(fit.name)
+        estimator = spec.head if spec and spec.has_given_head else None
+        needed = fit.settings.get("estimator")
+        if needed and (estimator is None or fingerprint_of(estimator) != needed):
+            raise JobError("its scikit-learn estimator is not the job's, and is never stored")
+
+        months = (_first_month(latest.fit) - _first_month(fit) + 6) % 12 - 6 if latest else 0
+        examples = _shifted(Examples.read(run.output, files.labels), months)
+        test = _shifted(Examples.read(run.output, files.test), months) if fit.test else None
+        return cls(fit, card, encoder, estimator, examples, test)
+
+    def series_for(
+        self, wanted: Examples, own: Examples | None, latest: "Contender"
+    ) -> tuple[LocatedSeries, NDArray[np.bool_]]:
+        """For those of the `latest` fit's labels that it can be given: its `own` series, or else the latest's."""
+        usable = [own.series] if own else []
+        if self._can_take_series_of(latest):
+            usable.append(wanted.series)
+        if not usable:
+            return wanted.series, np.zeros(len(wanted.series), bool)
+        series = LocatedSeries.concatenate(usable)
+        return series.at(wanted.series.keys), series.rows_of(wanted.series.keys) >= 0
+
+    def _can_take_series_of(self, other: "Contender") -> bool:
+        has_its_sources = set(self.fit.settings["sources"]) <= set(other.fit.settings["sources"])
+        is_alike = (self.card.calendar, self.card.extra_variables) == (other.card.calendar, other.card.extra_variables)
+        return has_its_sources and is_alike
+
+    def agrees_with(self, pixels: pd.DataFrame) -> NDArray[np.bool_]:
+        """Whether it has no other label for each of these pixels."""
+        own = pixels[KEY].merge(self.examples.pixels, on=KEY, how="left")["value"]
+        if self.card.task == "regression":
+            is_same = np.isclose(own.to_numpy(float), pixels["value"].to_numpy(float))
+        else:
+            is_same = own.fillna("").map(class_key).to_numpy() == pixels["value"].map(class_key).to_numpy()
+        return np.asarray(is_same | own.isna())
+
+    def has_learnt(self, pixels: pd.DataFrame) -> NDArray[np.bool_]:
+        """Whether a pixel of each one's group taught it."""
+        is_taught = pd.MultiIndex.from_frame(pixels[KEY]).isin(pd.MultiIndex.from_frame(self.examples.pixels[KEY]))
+        return np.asarray(pixels["group"].isin(pixels["group"][is_taught]))
+
+
+def _first_month(fit: KeptFit) -> Month:
+    return Month.parse(fit.period.partition("_")[0])
+
+
+def _shifted(examples: Examples, months: int) -> Examples:
+    def later(keys: pd.DataFrame) -> pd.DataFrame:
+        return keys.assign(start=(keys["start"].to_numpy(str).astype("datetime64[M]") + months).astype(str))
+
+    return replace(
+        examples, pixels=later(examples.pixels), series=replace(examples.series, keys=later(examples.series.keys))
+    )
+
+
+def shared_folds(contenders: Sequence[Contender]) -> tuple[list[NDArray[np.intp]], NDArray[np.intp]]:
+    """The fold of each one's examples, and the block of the first one's. What any fit groups stays together."""
+    tables = [contender.examples.with_series().assign(fit=number) for number, contender in enumerate(contenders)]
+    table = pd.concat(tables, ignore_index=True)
+    pixel = table.groupby(PIXEL).ngroup().to_numpy()
+    group = table.groupby(["fit", "group"]).ngroup().to_numpy() + pixel.max() + 1
+    links = coo_array((np.ones(len(table)), (pixel, group)), (group.max() + 1,) * 2)
+    _, linked = connected_components(links, directed=False)
+
+    latlon = np.vstack([contender.examples.series.series.latlon for contender in contenders])
+    blocks = Blocks.of(latlon, linked[pixel])
+    is_classification = contenders[0].card.task == "classification"
+    folds = blocks.folds(pd.factorize(table["value"])[0] if is_classification else np.zeros(len(table), int))
+    of_fit = table["fit"].to_numpy()
+    return [folds[of_fit == number] for number in range(len(contenders))], blocks.index[of_fit == 0]

@@ -1,0 +1,1 @@
+"""`parcels`: a class for each parcel, and a check of what was declared."""
