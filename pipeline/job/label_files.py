@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import PlainValidator, TypeAdapter, model_validator
+from pydantic import TypeAdapter, WrapValidator, model_validator
 
 from prestomap.pipeline.job.fields import LocalPath, Text, VectorFile
 from prestomap.pipeline.job.period import Period
@@ -39,4 +39,4 @@ def _one_or_several(value: Any) -> str | tuple[LabelFile, ...] | None:
 
 _ONE = TypeAdapter[str](LocalPath, config=LabelFile.model_config)
 _SEVERAL = TypeAdapter(tuple[LabelFile, ...])
-LabelFiles = Annotated[str | tuple[LabelFile, ...] | None, PlainValidator(_one_or_several)]
+LabelFiles = Annotated[str | tuple[LabelFile, ...] | None, WrapValidator(lambda value, _: _one_or_several(value))]
