@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from prestomap.errors import PrestomapError
     from prestomap.pipeline.api import (
         assess,
+        change,
         compare,
         cube,
         export,
@@ -41,10 +42,10 @@ if TYPE_CHECKING:
     from prestomap.pipeline.runtime.run import Result
 
 __all__ = [
-    "Job", "JobError", "PrestomapError", "Result", "Sources", "StaleError", "UnfinishedError", "assess", "compare",
-    "cube", "doctor", "embedded_ray", "evaluate", "evaluate_few_shot", "export", "extract", "fit", "load_job", "map",
-    "metatrain", "open_cube", "open_maps", "parcels", "plan", "pretrain", "report", "review", "run", "samples",
-    "series_from_table", "status", "submit",
+    "Job", "JobError", "PrestomapError", "Result", "Sources", "StaleError", "UnfinishedError", "assess", "change",
+    "compare", "cube", "doctor", "embedded_ray", "evaluate", "evaluate_few_shot", "export", "extract", "fit",
+    "load_job", "map", "metatrain", "open_cube", "open_maps", "parcels", "plan", "pretrain", "report", "review",
+    "run", "samples", "series_from_table", "status", "submit",
 ]  # fmt: skip
 
 # Of those that are not in `api`.

@@ -18,6 +18,7 @@ from prestomap.pipeline.runtime.run import Result
 if TYPE_CHECKING:
     import pandas as pd
 
+    from prestomap.pipeline.results.change.summary import Change
     from prestomap.pipeline.results.comparing.comparison import Comparison
     from prestomap.pipeline.results.exporting.run import Export
     from prestomap.pipeline.results.parcels.run import Parcels
@@ -192,3 +193,24 @@ def export(
 
     with current_maps(as_job(job), as_stored) as maps:
         return export_maps(maps, to, layers, crs)
+
+
+def change(
+    job: JobLike,
+    name: str | None = None,
+    *,
+    since: str | int | Path,
+    to: str | Path | None = None,
+    as_stored: bool = False,
+) -> "Change":
+    """What has changed in a map since an earlier period: GeoTIFFs of where, and hectares of how much.
+
+    Args:
+        since: A period of the job's output, its first month or its year; or another job's file or output.
+        to: A folder or URL. By default the files go below `change/` in the job's output.
+        as_stored: Take the present maps even if they are out of date. The earlier ones are always taken so.
+    """
+    from prestomap.pipeline.results.change.run import find_change
+
+    with current_maps(as_job(job), as_stored) as maps:
+        return find_change(maps, maps.choose(name), str(since), to)

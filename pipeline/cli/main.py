@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from prestomap import pipeline
-from prestomap.pipeline.cli import analysis, labels
+from prestomap.pipeline.cli import analysis, change, labels
 from prestomap.pipeline.cli.printing import EXIT_UNFINISHED, AsJson, JobFile, reporting, show
 from prestomap.pipeline.errors import JobError
 
@@ -180,6 +180,7 @@ def status(
 
 app.add_typer(labels.app)
 app.add_typer(analysis.app)
+app.add_typer(change.app)
 
 
 def main() -> None:

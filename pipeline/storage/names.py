@@ -136,3 +136,14 @@ def version_report(period: object, content: str) -> str:
 
 def export(period: object) -> str:
     return f"export/{period}"
+
+
+CHANGE = "change"
+
+
+def latest_change(period: object, name: str) -> str:
+    return f"{CHANGE}/{period}/{name}.json"
+
+
+def change_folder(period: object, name: str, since: object, fingerprint: str) -> str:
+    return f"{CHANGE}/{period}/{name}-since-{since}-{fingerprint[:8]}"

@@ -1,6 +1,7 @@
 """One layer of one square as a cloud-optimised GeoTIFF, written window by window."""
 
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -33,15 +34,26 @@ _SCRATCH_LAYOUT = {
 }
 # Each column of an attribute table: its name, and GDAL's numbers for its type and usage.
 _TABLE_COLUMNS = [("Value", 0, 5), ("Class", 2, 2), ("Red", 0, 6), ("Green", 0, 7), ("Blue", 0, 8)]
+# The attribute of a layer that chooses its own classes' colours.
+COLOURS = "class_colours"
+
+# Gives the packed numbers of a box of a file's own pixels.
+ReadBox = Callable[[Box], NDArray[Any]]
 
 
 def write_cog(tile: ExportTile, layer: Layer, store: Store, writer: Writer) -> None:
+    tags = {"period": store.manifest.period, "version": store.manifest.entries[layer.product].version}
+    write_raster(tile, layer, lambda box: _numbers(tile, box, layer, store), tags, writer)
+
+
+def write_raster(tile: ExportTile, layer: Layer, read: ReadBox, tags: Mapping[str, str], writer: Writer) -> None:
+    """A layer that need not be in any store."""
     folder = writer.records.output
     file = tile.file(layer)
     with tempfile.TemporaryDirectory(prefix="prestomap-") as scratch, rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES):
         plain = Path(scratch, "plain.tif")
         optimised = Path(scratch, "cog.tif")
-        _write_plain(plain, tile, layer, store)
+        _write_plain(plain, tile, layer, read, tags)
         options = {"compress": "deflate", "predictor": "no" if layer.class_names else "yes", "bigtiff": "if_safer"}
         rasterio.shutil.copy(plain, optimised, driver="COG", resampling=_resampling(layer), **options)
         folder.fs.put_file(str(optimised), folder.url(file))
@@ -59,10 +71,11 @@ def _resampling(layer: Layer) -> str:
 def _legend(layer: Layer) -> dict[int, tuple[int, ...]]:
     """Each code's colour, for a layer with one class a pixel."""
     names = {} if layer.extra_dim else layer.class_names
-    return dict(zip(names, map(rgb, class_colours(list(names.values()))), strict=True))
+    colours = layer.attributes.get(COLOURS) or class_colours(list(names.values()))
+    return dict(zip(names, map(rgb, colours), strict=True))
 
 
-def _write_plain(path: Path, tile: ExportTile, layer: Layer, store: Store) -> None:
+def _write_plain(path: Path, tile: ExportTile, layer: Layer, read: ReadBox, tags: Mapping[str, str]) -> None:
     height, width = tile.box.shape
     bands = [str(band) for band in layer.extra_coords or [layer.attributes["long_name"]]]
     profile = {"width": width, "height": height, "count": len(bands), "dtype": layer.dtype, "nodata": layer.fill}
@@ -71,7 +84,7 @@ def _write_plain(path: Path, tile: ExportTile, layer: Layer, store: Store) -> No
     ) as file:
         file.descriptions = bands
         file.scales = [layer.scale or 1] * len(bands)
-        file.update_tags(period=store.manifest.period, version=store.manifest.entries[layer.product].version)
+        file.update_tags(**tags)
         if layer.attributes.get("approximate"):
             file.update_tags(approximate="true")
         if _legend(layer):
@@ -79,7 +92,7 @@ def _write_plain(path: Path, tile: ExportTile, layer: Layer, store: Store) -> No
             file.update_tags(1, **{f"CLASS_{code}": name for code, name in layer.class_names.items()})
         for square in tile.box.squares(_BLOCK):
             box = tile.box.overlap(square) or square
-            numbers = _numbers(tile, box, layer, store).reshape(len(bands), *box.shape)
+            numbers = read(box).reshape(len(bands), *box.shape)
             file.write(numbers, window=Window.from_slices(*tile.box.window(box)))
 
 

@@ -1,0 +1,100 @@
+"""From two maps' probabilities to the probability of change. Arrays in, arrays out.
+
+A class's probability, over its mean, is the likelihood of what was seen. With the share of the land that goes from each
+class to each, Bayes' rule gives a pixel's posterior for every pair (before, after). Those shares are not known, so they
+are fitted by expectation-maximisation. No (pixel, class, class) array is ever made.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# (pixel, class).
+Probabilities = NDArray[np.float32]
+# (class before, class after).
+Matrix = NDArray[np.float64]
+
+# Half of the step in which probabilities are stored: a stored 0 does not mean impossible.
+_LEAST_PROBABILITY = 5e-5
+_LEAST_SHARE = 1e-12
+_MOST_ROUNDS = 500
+# Fitting ends once a round moves less than this share of the land.
+_SETTLED = 1e-6
+
+
+class Posterior(NamedTuple):
+    """
+    Attributes:
+        changed: (pixel,), the probability that the two classes differ.
+        lasting_class: (pixel,), the likeliest class if they do not.
+        hectares: The land that is expected to go from each class to each.
+    """
+
+    changed: NDArray[np.float32]
+    lasting_class: NDArray[np.intp]
+    hectares: Matrix
+
+
+@dataclass(frozen=True)
+class JointPrior:
+    """The `shares` of the land that go from each class to each, and each map's mean probabilities."""
+
+    shares: Matrix
+    mean_before: NDArray[np.float32]
+    mean_after: NDArray[np.float32]
+
+    @classmethod
+    def fit(cls, before: Probabilities, after: Probabilities) -> "JointPrior":
+        """To a sample of pixels that is spread evenly over the land."""
+        mean_before = _floored(before).mean(0, dtype=np.float64).astype(np.float32)
+        mean_after = _floored(after).mean(0, dtype=np.float64).astype(np.float32)
+        before = _floored(before) / mean_before
+        after = _floored(after) / mean_after
+        shares = np.outer(mean_before, mean_after).astype(np.float64)
+        for _ in range(_MOST_ROUNDS):
+            counts = _expected(shares, before, after, np.reciprocal(_evidence(shares, before, after)))
+            previous = shares
+            shares = np.maximum(_steadied(counts) / counts.sum(), _LEAST_SHARE)
+            if np.abs(shares - previous).sum() < _SETTLED:
+                break
+        return cls(shares, mean_before, mean_after)
+
+    def posterior(self, before: Probabilities, after: Probabilities, hectares: NDArray[np.float64]) -> Posterior:
+        before = _floored(before) / self.mean_before
+        after = _floored(after) / self.mean_after
+        evidence = _evidence(self.shares, before, after)
+        lasting = before * after * self.shares.diagonal().astype(np.float32)
+        changed = (1 - lasting.sum(1) / evidence).clip(0, 1)
+        weights = (hectares / evidence).astype(np.float32)
+        return Posterior(changed, lasting.argmax(1), _expected(self.shares, before, after, weights))
+
+
+def _floored(probabilities: Probabilities) -> Probabilities:
+    return np.maximum(probabilities, np.float32(_LEAST_PROBABILITY))
+
+
+def _evidence(shares: Matrix, before: Probabilities, after: Probabilities) -> NDArray[np.float32]:
+    """(pixel,): the likelihood of both observations, over all pairs of classes."""
+    return np.asarray(np.einsum("pc,pc->p", before @ shares.astype(np.float32), after))
+
+
+def _expected(shares: Matrix, before: Probabilities, after: Probabilities, weights: NDArray[np.float32]) -> Matrix:
+    """The sum of the pixels' posteriors, where `weights` is what each pixel counts for, over its evidence."""
+    return np.asarray(shares * (before.T @ (after * weights[:, None])))
+
+
+def _steadied(counts: Matrix) -> Matrix:
+    """With many classes, most transitions have too few pixels for a share of their own, and would fit noise.
+
+    Each is drawn towards what its two classes' total loss and gain suggest, by one pixel on average. The total of
+    change stays the same.
+    """
+    lasting = np.diag(counts.diagonal())
+    changes = counts - lasting
+    suggested = np.outer(changes.sum(1), changes.sum(0))
+    np.fill_diagonal(suggested, 0)
+    transitions = counts.size - len(counts)
+    blend = changes + transitions * suggested / suggested.sum()
+    return np.asarray(lasting + blend * changes.sum() / blend.sum())
