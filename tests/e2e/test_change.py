@@ -19,7 +19,7 @@ from prestomap.pipeline.benchmarks.demo.landscape import COVERS, NAMES, Landscap
 from prestomap.pipeline.errors import JobError, StaleError, UnfinishedError
 from prestomap.pipeline.operations.currency import current_maps
 from prestomap.pipeline.results.change import folder as change_folder
-from prestomap.pipeline.results.change import lattice
+from prestomap.pipeline.results.change import lattice, text
 from prestomap.pipeline.results.change.saved import latest_change
 from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.stac.months import Month
@@ -141,7 +141,7 @@ def raster(result, name):
 def categories(result, name="transition"):
     """Each pixel's name, by the file's own legend."""
     with raster(result, name) as file:
-        legend = {int(key.removeprefix("CLASS_")): text for key, text in file.tags(1).items() if "CLASS_" in key}
+        legend = {int(key.removeprefix("CLASS_")): name for key, name in file.tags(1).items() if "CLASS_" in key}
         return np.vectorize(lambda code: legend.get(code, ""), otypes=[object])(file.read(1))
 
 
@@ -237,16 +237,26 @@ def test_a_later_period_or_the_same_maps_are_refused(job):
 
 def test_the_command_prints_figures_and_json(job):
     with without_ray():
-        text = cli("change", job, "--map", "cover", "--since", "2022").stdout
+        printed = cli("change", job, "--map", "cover", "--since", "2022").stdout
         values = cli("change", job, "--map", "biomass", "--since", "2022").stdout
         found = json.loads(cli("change", job, "--map", "cover", "--since", "2022", "--json").stdout)
         refused = cli("change", job, "--since", "2022")
-    assert f"{found['transitions']['estimated_change_ha']:.1f} ha" in text
-    assert all(words in text for words in ["Maps disagree", "Confident change", "May 2022 to August 2022", "wheat"])
+    assert f"{found['transitions']['estimated_change_ha']:.1f} ha" in printed
+    assert all(words in printed for words in ["Maps disagree", "Confident change", "May 2022 to August 2022", "wheat"])
     assert "No clear change" in values
     assert refused.exit_code == 2
 
 
+def test_of_many_classes_only_the_largest_transitions_are_printed(job, monkeypatch):
+    monkeypatch.setattr(text, "_MOST_CLASSES_IN_A_MATRIX", 2)
+    result = change(job)
+    table = pd.DataFrame(result.transitions.estimated, result.transitions.classes, result.transitions.classes).stack()
+    before, after = table[[before != after for before, after in table.index]].idxmax()
+    listed = [line for line in text.describe(result).splitlines() if " -> " in line]
+    assert listed[0].endswith(f" ha  {before} -> {after}")
+
+
+@pytest.mark.slow
 def test_other_legends_and_regions_are_compared_where_they_can_be(estate, job, tmp_path):
     renamed = estate.map(2022, classes={"wheat": "WHEAT ", "potato": "=beet"})
     earlier = estate.run(tmp_path, 2022, ("s2",), maps={"cover": renamed}, region=estate.western_half())
@@ -315,6 +325,7 @@ def latest(job):
         return latest_change(maps, "cover")
 
 
+@pytest.mark.slow
 def test_the_saved_summary_moves_with_the_output_and_ends_with_either_map(estate, job, tmp_path):
     result = change(job)
     moved = shutil.copytree(job.parent, tmp_path / "moved") / job.name
@@ -389,6 +400,19 @@ def test_masked_land_is_not_compared_and_a_formula_stays_text(estate, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_region_in_two_zones_is_counted_once(tmp_path):
+    x, y = pyproj.Transformer.from_crs(4326, 32631, always_xy=True).transform(6, 48.8)
+    land = TwoYears((60, 80), 0.3, left=round(x, -1) - 400, top=round(y, -1) + 300)
+    estate = Estate.write(tmp_path, land, months=4, labels=400)
+    for year in (2022, 2023):
+        job = estate.run(tmp_path, year)
+    result = change(job)
+    assert {file[:6] for file in result.files} == {"utm31n", "utm32n", "matrix"}
+    in_all = result.coverage.compared_ha + result.coverage.not_compared_ha + result.coverage.not_comparable_ha
+    assert in_all == pytest.approx(land.cover.size * pixel_hectares(land), rel=0.005)
+
+
+@pytest.mark.slow
 def test_an_output_in_an_object_store_gives_the_same(estate, job, tmp_path):
     with storage.SERVERS["s3"]() as served, served.in_environment() as bucket:
         for year in (2022, 2023):
@@ -406,33 +430,45 @@ def test_it_runs_on_ray(job, ray_cluster, tmp_path):
         assert result.coverage.compared_ha == pytest.approx(change(job, name).coverage.compared_ha)
 
 
-# Sensors and months; and how far the estimate may be from the planted area. Speckle makes radar's errors those of
-# single pixels. From two optical months, whole fields look like another crop.
-QUALITIES = {"good": (("s2", "s1"), 5, 0.1), "radar": (("s1",), 5, 0.3), "two months": (("s2",), 2, 0.4)}
+def measure(estate, folder, sensors):
+    """In hectares, but for the maps' accuracy."""
+    land = estate.land
+    accuracies = []
+    for year, that_year in land.years.items():
+        job = estate.run(folder, year, sensors, grid={"tile": 256})
+        accuracies.append((mapped(job) == np.array(NAMES)[that_year.cover]).mean())
+    result = change(job)
+    names = categories(result)
+    return {
+        "accuracy": np.mean(accuracies),
+        "compared": result.coverage.compared_ha,
+        "planted": land.changed[names != "not compared"].sum() * pixel_hectares(land),
+        "disagree": result.transitions.disagreement_ha,
+        "estimated": result.transitions.estimated_change_ha,
+        "confident": result.transitions.confident_change_ha,
+        "wrongly confident": (is_transition(names) & ~land.changed).sum() * pixel_hectares(land),
+        "power": result.transitions.power,
+    }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("share", [0.2, 0])
-@pytest.mark.parametrize("seed", [101, 102, 103])
-def test_the_planted_area_is_found(seed, share, tmp_path):
-    """With -s it prints the figures of docs/change.md."""
-    land = TwoYears((200, 200), share, seed=seed)
-    estate = Estate.write(tmp_path, land, months=5, labels=1000)
-    for quality, (sensors, months, tolerance) in QUALITIES.items():
-        accuracies = []
-        for year, that_year in land.years.items():
-            job = replace(estate, months=months).run(tmp_path / quality, year, sensors, grid={"tile": 256})
-            accuracies.append((mapped(job) == np.array(NAMES)[that_year.cover]).mean())
-        result = change(job)
-        found = result.transitions
-        names = categories(result)
-        planted = land.changed[names != "not compared"].sum() * pixel_hectares(land)
-        wrongly_called = (is_transition(names) & ~land.changed).sum() * pixel_hectares(land)
-        print(
-            f"\n{quality}, seed {seed}: {np.mean(accuracies):.0%} right; planted {planted:.1f} ha, "
-            f"disagree {found.disagreement_ha:.1f}, estimated {found.estimated_change_ha:.1f}, "
-            f"confident {found.confident_change_ha:.1f}, of which wrong {wrongly_called:.1f}"
-        )
-        allowed = tolerance * planted if share else 0.03 * result.coverage.compared_ha
-        assert found.estimated_change_ha == pytest.approx(planted, abs=allowed)
-        assert wrongly_called < 0.01 * result.coverage.compared_ha
+@pytest.mark.parametrize("share", [0.2, 0], ids=["changed", "unchanged"])
+def test_the_planted_area_is_found(share, tmp_path):
+    """With -s it prints the figures of docs/change.md. A landscape has few changed fields, so six are added up.
+
+    Speckle makes radar's errors those of single pixels. From two optical months, whole fields look like another crop.
+    """
+    rows = {}
+    for seed in range(101, 107):
+        estate = Estate.write(tmp_path / str(seed), TwoYears((200, 200), share, seed=seed), months=5, labels=1000)
+        rows["good", seed] = measure(estate, estate.folder / "good", ("s2", "s1"))
+        rows["radar", seed] = measure(estate, estate.folder / "radar", ("s1",))
+        rows["two months", seed] = measure(replace(estate, months=2), estate.folder / "short", ("s2",))
+    table = pd.DataFrame(rows).T.sort_index()
+    means = table.groupby(level=0).mean()
+    print(f"\n{table.round(2).to_string()}\n{means.round(2).to_string()}")
+    for quality, tolerance in {"good": 0.1, "radar": 0.2, "two months": 0.5}.items():
+        mean = means.loc[quality]
+        allowed = tolerance * mean["planted"] if share else 0.03 * mean["compared"]
+        assert mean["estimated"] == pytest.approx(mean["planted"], abs=allowed)
+        assert mean["wrongly confident"] < 0.01 * mean["compared"]

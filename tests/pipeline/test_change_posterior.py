@@ -10,7 +10,7 @@ from prestomap.pipeline.results.change.posterior import JointPrior
 def simulate(seed, share, classes=6, places=30_000, separation=2.4, repeated=0, boldness=1):
     """Both years' (place, class) probabilities, and which places changed. The defaults give maps about 85% right.
 
-    `repeated` is the share of the noise that a place has in both years. A `boldness` above 1 spoils the calibration.
+    `repeated` is the share of the noise that a place has in both years. Only a `boldness` of 1 is calibrated.
     """
     rng = np.random.default_rng(seed)
     before = rng.integers(classes, size=places)
@@ -48,6 +48,11 @@ def test_the_probability_of_change_means_what_it_says():
         assert changed[band].mean() == pytest.approx(probability[band].mean(), abs=0.05)
 
 
+def test_the_errors_of_maps_that_are_too_sure_do_not_pass_for_change():
+    before, after, _ = simulate(14, 0, places=10_000, boldness=2)
+    assert posterior(before, after).changed.mean() < 0.01
+
+
 def test_certain_maps_give_their_own_cross_table():
     before = np.eye(3, dtype=np.float32)[[0] * 700 + [1] * 300]
     after = np.eye(3, dtype=np.float32)[[0] * 500 + [2] * 200 + [1] * 300]
@@ -70,9 +75,10 @@ def test_250_classes_are_not_too_many(share):
         ({}, 0.09, 0.11),
         ({"places": 2_000}, 0.09, 0.11),
         ({"repeated": 0.5}, 0.03, 0.1),
-        ({"boldness": 1.5}, 0.1, 0.2),
+        ({"boldness": 1.5}, 0.085, 0.115),
+        ({"boldness": 0.8}, 0.03, 0.1),
     ],
-    ids=["pixels", "fields", "repeated", "too sure"],
+    ids=["pixels", "fields", "repeated", "too sure", "too unsure"],
 )
 def test_the_estimate_leans_only_where_its_assumptions_fail(errors, lowest, highest):
     """With -s it prints the figures of docs/change.md. A field is one place, as all its pixels have the same error."""

@@ -22,6 +22,7 @@ _LEAST_SHARE = 1e-12
 _MOST_ROUNDS = 500
 # Fitting ends once a round moves less than this share of the land.
 _SETTLED = 1e-6
+_POWERS = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 
 
 class Posterior(NamedTuple):
@@ -39,19 +40,44 @@ class Posterior(NamedTuple):
 
 @dataclass(frozen=True)
 class JointPrior:
-    """The `shares` of the land that go from each class to each, and each map's mean probabilities."""
+    """
+    Attributes:
+        shares: Of the land that goes from each class to each.
+        power: What both maps' probabilities are raised to. It is below 1 for maps that are too sure of themselves.
+        mean_before: With `mean_after`, each map's mean probabilities after that.
+        fit_to_sample: The mean logarithm of the sample's evidence.
+    """
 
     shares: Matrix
+    power: float
     mean_before: NDArray[np.float32]
     mean_after: NDArray[np.float32]
+    fit_to_sample: float
 
     @classmethod
     def fit(cls, before: Probabilities, after: Probabilities) -> "JointPrior":
-        """To a sample of pixels that is spread evenly over the land."""
-        mean_before = _floored(before).mean(0, dtype=np.float64).astype(np.float32)
-        mean_after = _floored(after).mean(0, dtype=np.float64).astype(np.float32)
-        before = _floored(before) / mean_before
-        after = _floored(after) / mean_after
+        """To a sample of pixels that is spread evenly over the land.
+
+        The errors of maps that are too sure would pass for change, so probabilities are softened while that explains
+        the sample better. They are never sharpened: errors that recur in both periods ask for that too, and it would
+        turn the other errors into change.
+        """
+        best = cls._fit_shares(before, after, power=1)
+        for power in _POWERS:
+            softer = cls._fit_shares(before, after, power)
+            if softer.fit_to_sample <= best.fit_to_sample:
+                break
+            best = softer
+        return best
+
+    @classmethod
+    def _fit_shares(cls, before: Probabilities, after: Probabilities, power: float) -> "JointPrior":
+        before = _raised(before, power)
+        after = _raised(after, power)
+        mean_before = before.mean(0, dtype=np.float64).astype(np.float32)
+        mean_after = after.mean(0, dtype=np.float64).astype(np.float32)
+        before /= mean_before
+        after /= mean_after
         shares = np.outer(mean_before, mean_after).astype(np.float64)
         for _ in range(_MOST_ROUNDS):
             counts = _expected(shares, before, after, np.reciprocal(_evidence(shares, before, after)))
@@ -59,11 +85,12 @@ class JointPrior:
             shares = np.maximum(_steadied(counts) / counts.sum(), _LEAST_SHARE)
             if np.abs(shares - previous).sum() < _SETTLED:
                 break
-        return cls(shares, mean_before, mean_after)
+        fit_to_sample = float(np.log(_evidence(shares, before, after)).mean(dtype=np.float64))
+        return cls(shares, power, mean_before, mean_after, fit_to_sample)
 
     def posterior(self, before: Probabilities, after: Probabilities, hectares: NDArray[np.float64]) -> Posterior:
-        before = _floored(before) / self.mean_before
-        after = _floored(after) / self.mean_after
+        before = _raised(before, self.power) / self.mean_before
+        after = _raised(after, self.power) / self.mean_after
         evidence = _evidence(self.shares, before, after)
         lasting = before * after * self.shares.diagonal().astype(np.float32)
         changed = (1 - lasting.sum(1) / evidence).clip(0, 1)
@@ -71,8 +98,10 @@ class JointPrior:
         return Posterior(changed, lasting.argmax(1), _expected(self.shares, before, after, weights))
 
 
-def _floored(probabilities: Probabilities) -> Probabilities:
-    return np.maximum(probabilities, np.float32(_LEAST_PROBABILITY))
+def _raised(probabilities: Probabilities, power: float) -> Probabilities:
+    """Each pixel's add up to 1 again."""
+    raised = np.maximum(probabilities, np.float32(_LEAST_PROBABILITY)) ** np.float32(power)
+    return np.asarray(raised / raised.sum(1, keepdims=True))
 
 
 def _evidence(shares: Matrix, before: Probabilities, after: Probabilities) -> NDArray[np.float32]:

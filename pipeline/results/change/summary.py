@@ -45,6 +45,7 @@ class Transitions:
 
     Attributes:
         confidence: The least probability at which a pixel is called changed, or unchanged.
+        power: What the maps' probabilities were raised to: below 1 if they proved too sure of themselves.
         disagreement_ha: Where the two maps have different classes, be that change or error. `mapped` is its matrix.
         confident_change_ha: The pixels that are called changed. `confident` is its matrix.
         estimated_change_ha: The sum of each pixel's area times its probability of change. `estimated` is its matrix.
@@ -52,6 +53,7 @@ class Transitions:
 
     classes: list[str]
     confidence: float
+    power: float
     disagreement_ha: float
     confident_change_ha: float
     estimated_change_ha: float

@@ -97,7 +97,7 @@ def compare_classes(maps: PublishedMaps, map_pair: MapPair) -> tuple[Coverage, T
     run_tasks(maps.run, step, map(_SumTask, windows), judge, collect=lambda _, window_sums: sums.add(window_sums))
 
     shared = len(pair.classes)
-    transitions = _transitions(pair, table.hectares[:shared, :shared], sums)
+    transitions = _transitions(judge, table.hectares[:shared, :shared], sums)
     return coverage, transitions, _rasters(judge, sums.confident)
 
 
@@ -127,11 +127,12 @@ def _lone_classes(class_map: ClassMap, hectares: NDArray[np.float64]) -> list[Lo
     return [LoneClass(name, period, area) for name, area in zip(class_map.own, own_hectares, strict=True)]
 
 
-def _transitions(pair: ClassPair, mapped: Matrix, sums: _Sums) -> Transitions:
+def _transitions(judge: Judge, mapped: Matrix, sums: _Sums) -> Transitions:
     is_change = ~np.eye(len(mapped), dtype=bool)
     return Transitions(
-        classes=list(pair.classes),
+        classes=list(judge.pair.classes),
         confidence=CONFIDENCE,
+        power=judge.prior.power,
         disagreement_ha=float(mapped[is_change].sum()),
         confident_change_ha=float(sums.confident[is_change].sum()),
         estimated_change_ha=float(sums.estimated[is_change].sum()),
