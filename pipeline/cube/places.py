@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # Pixels outside the region are read in tiles of this size, whatever the job's.
 _TILE_BEYOND = 512
 _EDGE_METRES = 500
+_MANY_TILES = 100
 
 
 def are_inside(pixels: pd.DataFrame, grid: Grid) -> np.ndarray:
@@ -91,6 +92,14 @@ class Places:
             findings = part.cube.scenes.searches.findings
             scenes = ", ".join(f"{counted(found.scenes, 'item')} of {name}" for name, found in findings.items())
             log.info("outside the region, from %s: %s, with %s", start, counted(len(part.tiles), "tile"), scenes)
+        tiles = len(self) - len(self._inside.tiles)
+        if tiles > max(_MANY_TILES, len(self._grid)):
+            log.warning(
+                "Labels outside the region lie in %s, which may cost more to read than the region's %s. "
+                "To do without them, set `outside_labels: ignore`.",
+                counted(tiles, "tile"),
+                f"{len(self._grid):,}",
+            )
 
     def build(self, whole_tiles: bool) -> None:
         """The weather; and with `whole_tiles`, those of the job's cube that hold a pixel."""

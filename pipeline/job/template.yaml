@@ -25,7 +25,8 @@ period:
 # maps:
 #   crop:
 #     task: classification
-#     labels: fields.gpkg  # points or polygons: a vector file, or a CSV with lon and lat
+#     labels: fields.gpkg  # points or polygons: a vector file, or a CSV with lon and lat; or a list
+#     test: checked.gpkg  # held-out labels, scored at every fit
 #     column: crop
 #     classes: {wheat: cereal, barley: cereal, unknown: null}  # rename, merge or ignore
 #     priors: {cereal: 0.5}  # shares of the land, if the labels' own are not representative
@@ -36,7 +37,7 @@ period:
 
 # label_period: {start: 2018-11, months: 12}  # when undated labels were true, if not in the period
 
-# mask: {landcover: true, classes: [crops]}  # map only there; or {raster: cropland.tif}
+# mask: {landcover: true, classes: [crops]}  # map only there; or {raster: cropland.tif}, or {file: district.gpkg}
 
 # cube:
 #   keep: period  # only the job's months; false keeps no cube

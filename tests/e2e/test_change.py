@@ -328,6 +328,10 @@ def latest(job):
 @pytest.mark.slow
 def test_the_saved_summary_moves_with_the_output_and_ends_with_either_map(estate, job, tmp_path):
     result = change(job)
+    pipeline.report(job)
+    assert (
+        f"about <b>{result.transitions.estimated_change_ha:,.1f} ha</b>" in (job.parent / "out/report.html").read_text()
+    )
     moved = shutil.copytree(job.parent, tmp_path / "moved") / job.name
     assert latest(moved) == replace(result, folder=result.folder.replace(str(job.parent), str(moved.parent)))
 

@@ -81,6 +81,8 @@ JOBS = {
     "sources": {"sources": SOURCES},
     "borrowing": {"maps.cover": {"fitted": "head.safetensors"}, "sources.dem": SOURCES["dem"]},
     "served mask": {"mask": {"raster": "{server}/mask.tif"}},
+    "masked by polygons": {"mask": {"file": "masks.gpkg", "layer": "halves", "column": "name", "classes": ["east"]}},
+    "from beyond": {"maps.cover.labels": ["fields.shp", "beyond.gpkg"]},
     "masked by a map": {"mask": {"map": "../sides/out/maps.zarr", "name": "cover", "classes": [1]}},
     "fast": {
         "region.layer": "whole",
@@ -112,6 +114,7 @@ class Edit:
         value: The key's new value.
         makes: Exactly the results that it makes stale, with spaces between. `cover` stands for that map's head and the
             map itself. `search` stands alone: the catalogue must be asked again, and its answer changes nothing.
+            So does `score`: the head must be tested again.
         refused: What the error says, if the edit is refused.
         also: Other keys that must change with it.
         map: The map that a key of `maps.*` is edited in.
@@ -136,6 +139,8 @@ class Edit:
 BOTH = "cover biomass"
 REMAPPED = "mask map:cover map:biomass"
 PRETRAINED = "pretrain cover"
+LISTED = {"maps.cover.labels": {"file": "fields.shp"}}
+IGNORING = {"maps.cover.outside_labels": "ignore"}
 NOT_FOR_THE_WEATHER = "give units and scaling for each under `assets`"
 
 
@@ -226,7 +231,20 @@ KEYS = {
     "maps.*.method": Edit("sources", "meteor", "cover", also={"maps.cover": CHIPS}),
     "maps.*.labels": Edit("plain", "fewer.csv", "biomass", map="biomass"),
     "maps.*.layer": Edit("plain", "fewer", "cover", also={"maps.cover.labels": "fields.gpkg"}),
-    "maps.*.crs": Edit("plain", "EPSG:32632", refused="outside the region"),
+    "maps.*.crs": Edit("plain", "EPSG:32632", refused="outside the region", also=IGNORING),
+    "maps.*.labels.file": Edit("plain", "relabelled.shp", "cover", also=LISTED),
+    "maps.*.labels.layer": Edit("plain", "fewer", "cover", also={"maps.cover.labels": {"file": "fields.gpkg"}}),
+    "maps.*.labels.crs": Edit("plain", "EPSG:32632", refused="outside the region", also=LISTED | IGNORING),
+    "maps.*.labels.encoding": Edit("plain", "windows-1251", "cover", also=LISTED),
+    "maps.*.labels.column": Edit("plain", "side", "cover", also=LISTED),
+    "maps.*.labels.date_column": Edit("plain", "seen", "cover", also=LISTED),
+    "maps.*.labels.group_column": Edit("plain", "side", "cover", also=LISTED),
+    "maps.*.labels.label_period": Edit("plain", LAST_YEAR, "cover", also=LISTED),
+    "maps.*.series": Edit("plain", "series.csv", "cover"),
+    "maps.*.test": Edit("plain", "beyond.gpkg", "score"),
+    "maps.*.outside_labels": Edit("from beyond", "ignore", "cover"),
+    "maps.*.group_column": Edit("plain", "side", "cover"),
+    "maps.*.seed": Edit("plain", 1, "cover"),
     "maps.*.encoding": Edit("plain", "windows-1251", "cover"),
     "maps.*.column": Edit("plain", "side", "cover"),
     "maps.*.classes": Edit("plain", {"low": "flat"}, "cover"),
@@ -249,6 +267,11 @@ KEYS = {
     # A head learns from its labels wherever they are, so a mask leaves it alone.
     "mask": Edit("plain", None, "map:cover map:biomass"),
     "mask.raster": Edit("plain", "other-mask.tif", REMAPPED),
+    "mask.file": Edit("plain", "zones.gpkg", REMAPPED, also={"mask": {}}),
+    "mask.layer": Edit("masked by polygons", "swapped", "mask map:cover"),
+    "mask.column": Edit("masked by polygons", "other", "mask map:cover"),
+    "mask.crs": Edit("masked by polygons", "EPSG:23031", "mask map:cover"),
+    "mask.encoding": Edit("masked by polygons", "utf-8"),
     "mask.classes": Edit("plain", [2], REMAPPED),
     "mask.landcover": Edit("plain", SOURCES["landcover"], REMAPPED, also={"mask": {"classes": ["crops"]}}),
     "mask.map": Edit("masked by a map", "../plain/out/maps.zarr", "mask map:cover"),
@@ -333,6 +356,7 @@ def touch_every_file(folder):
 CONTENTS = {
     "a shapefile's table alone": replaced("plain", "fields.dbf", "relabelled.dbf", "cover"),
     "a table of labels": replaced("plain", "points.csv", "fewer.csv", "biomass"),
+    "labels beyond the region": replaced("from beyond", "beyond.gpkg", "two.gpkg", "cover"),
     "a mask": replaced("plain", "mask.tif", "other-mask.tif", REMAPPED),
     "a served mask": replaced("served mask", "mask.tif", "other-mask.tif", "mask map:cover"),
     "an encoder": replaced("plain", "encoder.safetensors", "other-encoder.safetensors", "cover"),
@@ -446,6 +470,9 @@ def write_inputs(folder, land):
     write_shapes("wider.gpkg", [square(CORNER + 8, CORNER)], "corner")
     west = square(CORNER / 2, CORNER)
     write_shapes("zones.gpkg", [west, square(CORNER, CORNER) - west], name=["west", "east"])
+    halves = [west, square(WHOLE, CORNER) - west]
+    write_shapes("masks.gpkg", halves, "halves", name=["west", "east"], other=["east", "west"])
+    write_shapes("masks.gpkg", halves, "swapped", name=["east", "west"])
 
     rows, columns = np.mgrid[1:CORNER:6, 1:CORNER:6].reshape(2, -1)
     x, y = LEFT + 5 + 10 * columns, TOP - 5 - 10 * rows
@@ -457,6 +484,7 @@ def write_inputs(folder, land):
     write_shapes("relabelled.shp", points, cover=np.roll(cover, 1), side=side, seen=["2022-06-01"] * len(x))
     write_shapes("fields.gpkg", points, "all", cover=cover)
     write_shapes("fields.gpkg", points[3:], "fewer", cover=cover[3:])
+    write_shapes("beyond.gpkg", shapely.points(x + 10 * CORNER, y), cover=cover)
     change = land.reflectance(date(2023, 7, 15), "B08") - land.reflectance(date(2023, 5, 15), "B08")
     # Few enough for an untrained network to learn by heart.
     write_shapes("two.gpkg", points[[7, 28]], cover=["high", "low"])
@@ -465,6 +493,8 @@ def write_inputs(folder, land):
     table = pd.DataFrame({"lon": lon, "lat": lat, "biomass": land.biomass[rows, columns]})
     table.to_csv(folder / "points.csv", index=False)
     table[3:].to_csv(folder / "fewer.csv", index=False)
+    bands = {"B04_2023-05": 0.1, "B04_2023-06": 0.2}
+    table[:3].assign(lon=table.lon + 1, cover="low", **bands).to_csv(folder / "series.csv", index=False)
 
     stripes = np.tile(np.arange(WHOLE, dtype="uint8") % 3, (WHOLE, 1))
     for seed, prefix in enumerate(["", "other-"]):
@@ -621,7 +651,7 @@ def test_a_run_makes_again_exactly_what_an_edit_has_made_stale(outputs, key):
     began = time.time()
     stages = pipeline.run(job).stages
 
-    expected = edit.results - {"search"}
+    expected = edit.results - {"search", "score"}
     assert made_since(began, Path(job.locate(job.output)), stages) == expected
     assert bool(stages.get("cube", {}).get("made")) == bool(expected & SOURCES.keys())
     if job.makes_maps and not expected:

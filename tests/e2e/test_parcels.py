@@ -138,8 +138,8 @@ def test_parcels_that_cannot_be_judged_say_why_and_are_not_flagged(farm, untaugh
 
 
 def test_a_parcel_that_clouds_always_hide_says_so(farm, tmp_path):
-    cloudy = {"sources": farm.sources("s2"), "period": {"start": "2023-04", "months": 1}}
-    cloudy["sources"]["s2"] |= {"exclude": ["S2_20230405", "S2_20230415"], "cloud_buffer": 60}
+    cloudy = {"sources": farm.sources("s2"), "period": {"start": "2023-06", "months": 1}}
+    cloudy["sources"]["s2"] |= {"exclude": ["S2_20230605", "S2_20230615"]}
     pipeline.run(job := farm.job(tmp_path, maps={"cover": farm.map(features="series")}, **cloudy))
     corners = [(west, north) for west in range(0, 66, 5) for north in range(0, 41, 5)]
     table = checked(job, tmp_path, [box(farm, *corner, 5, 5) for corner in corners])

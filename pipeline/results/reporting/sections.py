@@ -10,6 +10,8 @@ import numpy as np
 from prestomap.models.card import ModelCard
 from prestomap.pipeline import wording
 from prestomap.pipeline.results.assessment.saved import latest_result
+from prestomap.pipeline.results.change.saved import latest_change
+from prestomap.pipeline.results.change.summary import Change
 from prestomap.pipeline.results.colours import class_colours
 from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.pipeline.results.reporting.area_chart import AreaChart, area_chart
@@ -57,6 +59,7 @@ class MapSection:
     smoothing: float
     profiles: dict[str, Profile]
     meteor: MeteorSection | None
+    change: Change | None
     fit: KeptFit | None
     doubts: list[tuple[DoubtfulLabel, Points]]
 
@@ -84,6 +87,7 @@ def map_section(name: str, maps: PublishedMaps, areas: Mapping[str, Any], headli
         smoothing=maps.store.manifest.entries[name].smoothing,
         profiles={label: _profile(ndvi[label]) for label in classes if label in ndvi},
         meteor=meteor_section(name, card.adaptation, maps) if card.adaptation else None,
+        change=latest_change(maps, name),
         fit=fit,
         doubts=[(label, _line(label.ndvi)) for label in fit.doubtful] if fit else [],
     )
