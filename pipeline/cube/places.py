@@ -101,6 +101,15 @@ class Places:
                 f"{len(self._grid):,}",
             )
 
+    def may_be_observed(self, pixels: pd.DataFrame) -> bool:
+        """False if they all lie outside the region, where the search has found no image at all."""
+        if are_inside(pixels, self._grid).any():
+            return True
+        sources = self._inside.cube.run.job.sources.active()
+        imagery = [name for name, source in sources.items() if source.sensor.is_imagery] or list(sources)
+        searches = [self._beyond[start].cube.scenes.searches for start in set(pixels["start"])]
+        return any(search.findings[name].scenes for search in searches for name in imagery)
+
     def build(self, whole_tiles: bool) -> None:
         """The weather; and with `whole_tiles`, those of the job's cube that hold a pixel."""
         cube = self._inside.cube

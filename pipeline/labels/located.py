@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -48,8 +48,6 @@ class LocatedSeries:
         """In their order. A pixel that is not here has nothing observed."""
         rows = self.rows_of(pixels)
         series = self.series[rows]
-        # Sums round differently in another layout, and a fit is not to depend on where its series came from.
-        series = replace(series, values=np.ascontiguousarray(series.values))
         if (rows < 0).any():
             series = gaps.keep_only(series, gaps.observed(series) & (rows >= 0))
         return LocatedSeries(pixels[KEY].reset_index(drop=True), series, self.directions[rows])

@@ -49,13 +49,12 @@ def place_series(path: Path, spec: Map, job: Job, grid: Grid, needs_groups: bool
     starts = _starts(table, spec, job, path)
 
     group_column = spec.group_column if needs_groups else _column_if_any(samples, spec.group_column)
-    group_column = group_column or _column_if_any(samples, FIELD)
     # Its bands are right wherever it is taken to lie, so nothing is made of its lying far away.
     own = spec.model_copy(update={"date_column": None, "group_column": group_column, "outside_labels": "use"})
     placed = place_features(samples, spec.column, path, own, grid, anywhere=True)
     position = samples.index.get_indexer(placed.pixels["feature"])
     pixels = placed.pixels.assign(start=[str(month_of(start)) for start in starts[position]])
-    pixels = _as_extracted(pixels, samples, path)
+    pixels = _as_extracted(pixels, samples, path, has_own_groups=bool(group_column))
     is_long_enough = _are_long_enough(table, starts, job.period, path)[position]
 
     latlon = np.zeros((len(samples), 2))
@@ -162,11 +161,18 @@ def _are_long_enough(table: SeriesTable, starts: NDArray[np.int64], period: Peri
     return np.asarray(~is_short)
 
 
-def _as_extracted(pixels: pd.DataFrame, samples: gpd.GeoDataFrame, path: Path) -> pd.DataFrame:
-    """With the polygons and areas of the labels that the table was extracted at, if it was."""
-    if not {IS_POLYGON, AREA} <= set(samples.columns):
+def _as_extracted(pixels: pd.DataFrame, samples: gpd.GeoDataFrame, path: Path, has_own_groups: bool) -> pd.DataFrame:
+    """With the groups, polygons and areas of the labels that the table was extracted at, if it was."""
+    if not {FIELD, IS_POLYGON, AREA} <= set(samples.columns):
         return pixels
     rows = samples.loc[pixels["feature"]]
+    digits = rows[FIELD].astype(str).str.extract(r"^f([0-9a-f]{16})$", expand=False)
+    if not has_own_groups:  # Rows that were added to the table keep the groups of their places.
+        groups = [
+            int(text, 16) if isinstance(text, str) else group
+            for text, group in zip(digits, pixels["group"], strict=True)
+        ]
+        pixels = pixels.assign(group=np.array(groups, np.uint64))
     areas = rows[AREA] if rows[AREA].dtype == float else parse_numbers(rows[AREA].astype(str), path)
     is_polygon = rows[IS_POLYGON].astype(str).str.lower().isin(["true", "1"])
     return pixels.assign(area=areas.where(areas > 0, 1).to_numpy(), polygon=is_polygon.to_numpy())

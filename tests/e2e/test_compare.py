@@ -56,7 +56,7 @@ def compared(farm, folder, *fits, column="cover"):
     return pipeline.compare(job)
 
 
-@pytest.mark.parametrize("column", ["cover", "biomass"])
+@pytest.mark.parametrize("column", ["cover", pytest.param("biomass", marks=pytest.mark.slow)])
 def test_another_seed_makes_no_clear_difference_and_shuffled_labels_are_worse(farm, folder, column):
     comparison = compared(farm, folder, {}, {"seed": 1}, column=column)
     latest, earlier = comparison.fits
@@ -141,6 +141,7 @@ def test_a_scikit_learn_estimator_gets_a_map_areas_and_a_report_and_is_never_sto
         Predictor.load(file)
 
 
+@pytest.mark.slow
 def test_an_estimator_is_compared_while_the_job_has_it(farm, folder):
     pipeline.fit(path := job_of(farm, folder, test="test.csv"))
     pipeline.fit(job := pipeline.load_job(path).with_map("cover", head=DummyClassifier()))

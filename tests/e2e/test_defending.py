@@ -31,7 +31,7 @@ from tests.e2e.stac_schemas import validate_export
 from tests.support.browser import LAPTOP, PHONE, opened
 from tests.support.jobs import Farm, class_names, cli, read
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("no_ray")
 
 RENAMED = {"wheat": "<script>alert(1)</script>", "maize": "=1+1", "grass": "牧草地"}
 TRUE_NAMES = np.array([RENAMED.get(name, name) for name in NAMES])

@@ -34,8 +34,6 @@ from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
 from prestomap.pipeline.job import period
-from prestomap.pipeline.runtime.train import WorkerContext
-from prestomap.pipeline.training import loop
 from prestomap.stac.months import Month
 from prestomap.stac.raster import transformer
 from tests.support import scenes, servers
@@ -578,11 +576,9 @@ class Outputs:
 
 
 @pytest.fixture(scope="module")
-def outputs(ray_cluster, tmp_path_factory):
+def outputs(no_ray, tmp_path_factory):
     with servers.serve(None) as server, pytest.MonkeyPatch.context() as patch:
         patch.setattr(period, "_this_month", lambda: Month(2023, 7))
-        # The training is real, but it is spared the seconds that Ray Train takes to start.
-        patch.setattr(loop, "on_workers", lambda cluster, work, workers, scratch: work(WorkerContext()))
         yield Outputs(tmp_path_factory.mktemp("keys"), server)
 
 

@@ -11,7 +11,7 @@ from prestomap.pipeline.benchmarks.demo.landscape import Landscape
 from prestomap.pipeline.methods.pixel import distil
 from tests.support.jobs import Farm, class_names
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("no_ray")
 
 FAST = {"mode": "fast", "agreement": 0.98, "sample": 3000}
 
@@ -68,6 +68,7 @@ def test_a_rerun_distils_and_maps_nothing(both):
     assert pipeline.map(both[3]).stages["map"]["made"] == 0
 
 
+@pytest.mark.slow
 def test_a_student_that_misses_every_audit_is_never_used(estate, both, monkeypatch):
     def by_a_stricter_rule(self, steps, *arguments):
         """No sample can prove that every pixel agrees."""

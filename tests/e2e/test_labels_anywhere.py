@@ -136,6 +136,7 @@ def test_a_group_column_keeps_its_rows_in_one_block(farm, tmp_path):
     assert "accuracy needs 10" in fit["accuracy"]["statement"]
 
 
+@pytest.mark.slow
 def test_a_mask_keeps_the_polygons_of_some_classes_and_an_edit_makes_only_its_tiles_again(farm, files, tmp_path):
     fields = gpd.read_file(files / "fields.gpkg")
     fields.to_file(tmp_path / "mask.gpkg")
@@ -154,7 +155,7 @@ def test_a_mask_keeps_the_polygons_of_some_classes_and_an_edit_makes_only_its_ti
     assert pipeline.run(job).stages["map"]["made"] < made / 2
 
 
-@pytest.mark.parametrize("labels", ["east.csv", "fields.gpkg"])
+@pytest.mark.parametrize("labels", ["east.csv", pytest.param("fields.gpkg", marks=pytest.mark.slow)])
 def test_series_from_extract_give_the_same_map_as_their_labels(farm, files, tmp_path, labels):
     of_labels = west_job(farm, files, tmp_path / "labels", labels=str(files / labels))
     table = pipeline.extract(of_labels, files / labels)

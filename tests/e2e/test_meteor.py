@@ -115,6 +115,7 @@ def test_ten_points_give_a_segmentation_and_a_report_with_occlusion(mapped):
     assert (mapped / "out/report.html").read_text().count("Its occlusion sensitivity") == 6
 
 
+@pytest.mark.slow
 def test_the_report_names_only_the_month_and_the_source_that_were_read(farm, weights, tmp_path):
     spec = {"method": "meteor", "task": "classification", "weights": weights, "chip": 16, "month": "2023-06"}
     table = pd.read_csv(farm.folder / "points.csv")

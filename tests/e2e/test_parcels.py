@@ -87,10 +87,10 @@ def test_review_ranks_the_false_labels_first_and_the_report_draws_them(job):
 def untaught(farm, tmp_path_factory):
     """Its labels are a table, and lie far away."""
     folder = tmp_path_factory.mktemp("untaught")
-    series = pipeline.extract(farm.job(folder, grid={"tile": 16}), farm.folder / "points.csv")
+    series = pipeline.extract(farm.job(folder, grid={"tile": 32}), farm.folder / "points.csv")
     series.assign(lon=series.lon + 1).to_parquet(folder / "far.parquet")
     maps = {name: farm.map(name, labels=None, series="far.parquet", features="series") for name in ("cover", "biomass")}
-    pipeline.run(job := farm.job(folder, maps=maps, grid={"tile": 16}))
+    pipeline.run(job := farm.job(folder, maps=maps, grid={"tile": 32}))
     return job
 
 

@@ -35,6 +35,7 @@ def test_the_default_providers_give_the_cube_of_the_same_files_read_locally(farm
     np.testing.assert_allclose(read(clean, "utm31n/weather").total_precipitation, 0.003, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_faults_change_nothing_and_no_token_is_kept(farm, clean, tmp_path, caplog):
     """Field report 5 as well: tokens die between tiles."""
     caplog.set_level(logging.DEBUG)

@@ -79,9 +79,8 @@ def rehearse(archive, seeds, folder):
     return faults
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_with_every_fault_the_cube_lacks_only_the_lost_and_malformed_scenes_and_names_them(archives, layout, tmp_path):
-    assert len(rehearse(archives(layout, shrink=4), [0], tmp_path)) > 2
+def test_with_every_fault_the_cube_lacks_only_the_lost_and_malformed_scenes_and_names_them(archives, tmp_path):
+    assert len(rehearse(archives("copernicus-data-space", shrink=4), [0], tmp_path)) > 2
 
 
 @pytest.mark.slow

@@ -96,6 +96,7 @@ def test_a_sample_keeps_its_design_however_it_is_saved_and_in_another_output(est
     assert all(elsewhere[name] == pytest.approx(figures, rel=1e-3) for name, figures in expected.items())
 
 
+@pytest.mark.slow
 def test_a_sample_that_has_taught_the_map_gives_areas_but_no_accuracy(estate, job, tmp_path):
     sample = labelled_sample(job, size=1200)
     areas = pipeline.assess(job, reference=sample)["area_ha"]
@@ -107,6 +108,7 @@ def test_a_sample_that_has_taught_the_map_gives_areas_but_no_accuracy(estate, jo
     assert "taught the map" in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sample_is_no_answer_for_another_period(estate, job):
     sample = labelled_sample(job)
     pipeline.map(job_of(estate, job.parent, start="2023-08"))

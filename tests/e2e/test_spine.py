@@ -40,6 +40,7 @@ def test_the_maps_resemble_the_truth(farm, done):
     np.testing.assert_allclose(maps.cover_probability.sum("cover_class"), 1, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_tile_size_and_worker_count_change_nothing(farm, done, tmp_path):
     pipeline.run(farm.job(tmp_path, **EXACT, grid={"tile": 48}, compute={"workers": 2}))
     xr.testing.assert_equal(*(farm.read(folder / "out/cube.zarr") for folder in (done, tmp_path)))

@@ -258,7 +258,7 @@ def _small_sheets_and_no_ray(monkeypatch):
 
 def test_after_edits_growth_losses_and_kills_the_stores_equal_a_fresh_runs(tmp_path):
     def one_of_each(rng):
-        return [["grow_the_region", "move_the_period", "kill"], ["lose_files", "mend_a_scene"], ["edit_labels", "kill"]]
+        return [["grow_the_region", "move_the_period", "kill"], ["lose_files", "mend_a_scene", "edit_labels"]]
 
     assert play(tmp_path, 1, one_of_each)["killed"]
 

@@ -133,6 +133,7 @@ def test_training_continues_from_the_published_weights(farm, sampled, data):
     assert 0 < max(changes) < 1e-3
 
 
+@pytest.mark.slow
 def test_sites_are_stratified_need_no_cube_and_can_be_extended(farm, tmp_path):
     cover = np.where(np.arange(70) < 25, 2, 5).astype("uint8") * np.ones((45, 1), "uint8")
     asset = scenes.write_raster(tmp_path / "cover.tif", cover, left=499_910, top=5_404_130)

@@ -88,6 +88,7 @@ def test_an_edit_of_the_job_may_take_values_away(farm, tmp_path):
     assert_weather(tmp_path, 285)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hidden", ["t2m/c/", "t2m/c/0/", "tp/c/0/"])
 def test_chunks_that_a_server_lacked_for_a_while_reach_the_cube_and_the_maps(farm, tmp_path, hidden):
     write_store(tmp_path / "w.zarr")

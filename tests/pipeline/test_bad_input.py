@@ -17,9 +17,9 @@ def refusal(job):
     ("change", "message"),
     [
         (lambda table: table.rename(columns={"cover": "covers"}), "no column `cover`"),
-        (lambda table: table.assign(lon=table.lon + 1), "150 of 150 labels fall outside the region"),
+        (lambda table: table.assign(lon=table.lon + 1), "no label that a satellite observed. They span [3.99"),
         (lambda table: table.assign(lon=table.lat, lat=table.lon), "they fit if lon and lat are swapped"),
-        (lambda table: table.assign(cover="wheat"), "every label in the region is `wheat`"),
+        (lambda table: table.assign(cover="wheat"), "every usable label is `wheat`"),
         (lambda table: table.assign(cover=""), "every `cover` is empty"),
         (lambda table: table.iloc[:0], "has no rows"),
     ],

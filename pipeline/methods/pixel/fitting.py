@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import shapely
 import torch
 from numpy.typing import NDArray
 
@@ -37,6 +36,15 @@ from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.fits import FitFiles
 from prestomap.pipeline.storage.label_places import write_places
+
+
+def unobserved(name: str, labels: Labels, metres: int) -> JobError:
+    centres = pixel_centres(labels.pixels, metres)[["lon", "lat"]]
+    return JobError(
+        f"maps.{name}: there is no label that a satellite observed. They span "
+        f"{bounds_text([*centres.min(), *centres.max()])}. Check their `crs`, that lon and lat are not swapped, and "
+        "that `sources` cover that place and their period."
+    )
 
 
 class Fitted(NamedTuple):
@@ -127,13 +135,7 @@ class FitTask(Task[Sequence[LocatedSeries], Fitted]):
     def _seen_labels(self, is_seen: NDArray[np.bool_]) -> Labels:
         labels = replace(self.labels, pixels=self.labels.pixels[is_seen])
         if not is_seen.any():
-            bounds = shapely.total_bounds(
-                shapely.points(pixel_centres(self.labels.pixels, self.metres)[["lon", "lat"]])
-            )
-            raise JobError(
-                f"maps.{self.name}: there is no label that a satellite observed. They span {bounds_text(bounds)}. "
-                "Check that lon and lat are not swapped, and that `sources` cover that place and their period."
-            )
+            raise unobserved(self.name, self.labels, self.metres)
         labels.check_learnable(f"maps.{self.name}", "label that a satellite observed")
         return labels
 

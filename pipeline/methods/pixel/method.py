@@ -16,6 +16,7 @@ from prestomap.pipeline.methods.pixel import borrowed
 from prestomap.pipeline.methods.pixel.distil import in_fast_mode
 from prestomap.pipeline.methods.pixel.encoders import NO_ENCODER, JobEncoder
 from prestomap.pipeline.methods.pixel.fit import fit_heads
+from prestomap.pipeline.methods.pixel.fitting import unobserved
 from prestomap.pipeline.methods.pixel.maps import EmbeddingMap, ExactMap, HeadMap
 from prestomap.pipeline.methods.pixel.survey import survey_of
 from prestomap.pipeline.methods.protocols import FittedMap, Method, Origin
@@ -46,7 +47,11 @@ class PixelMethod(Method):
         return self._labels
 
     def check_scenes(self, cube: Cube) -> None:
-        self._places(cube).search()
+        places = self._places(cube)
+        places.search()
+        for name, labels in self._labels.items():
+            if not (labels.ready_made or places.may_be_observed(labels.pixels)):
+                raise unobserved(name, labels, cube.run.grid.metres)
         for name, head in self._borrowed.items():
             in_use = {direction for choice in cube.scenes.directions.values() for direction in choice.in_use}
             borrowed.check_directions(name, head, in_use)

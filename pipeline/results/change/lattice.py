@@ -85,5 +85,13 @@ def fit_prior(maps: PublishedMaps, pair: ClassPair, table: Crosstab) -> JointPri
     tasks = [_SampleTask(windows[first::count], spacing) for first in range(count)]
     priors: list[JointPrior] = []
     step = Step("transitions", count, "samples", quiet=True, advice="Try again.")
-    gather(maps.run, step, tasks, pair, [_FitTask(pair)], lambda _, prior: priors.append(prior))
+    gather(
+        maps.run,
+        step,
+        tasks,
+        pair,
+        Step("transitions", 1, "fits", quiet=True),
+        [_FitTask(pair)],
+        lambda _, prior: priors.append(prior),
+    )
     return priors[0]
