@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test test-slow test-online lint constraints
+.PHONY: setup demo test test-slow test-online test-gpu lint constraints
 
 setup: .venv/.installed
 
@@ -15,7 +15,7 @@ demo: setup
 
 # Two files at a time, each with a Ray of its own.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow and not online' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow and not online and not gpu' --numprocesses 2 --dist loadfile
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -23,6 +23,10 @@ test-slow: setup
 # Calls the real providers, so it needs a network.
 test-online: setup
 	$(BIN)/pytest -m online
+
+# Needs an NVIDIA GPU, and a CUDA build of torch.
+test-gpu: setup
+	$(BIN)/pytest -m gpu
 
 # mypy and import-linter read source trees, so the packages' folders are linked under their installed names.
 lint: setup

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,11 @@ def usable(device: str) -> str:
 def mixed(precision: Precision, device: torch.device) -> torch.autocast:
     """Matrix products in the chosen precision, with weights and their updates in float32."""
     return torch.autocast(device.type, torch.bfloat16, enabled=choose_dtype(precision, device) == torch.bfloat16)
+
+
+def repeatable_convolutions() -> AbstractContextManager[None]:
+    """A GPU's fastest sum their gradients in any order, and a few steps make that a visible difference."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 def to_device(array: NDArray[Any], dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:

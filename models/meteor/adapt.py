@@ -18,7 +18,7 @@ from prestomap.models.errors import ModelError
 from prestomap.models.meteor.network import SMALLEST_CHIP, Network, Parameters, network_input
 from prestomap.models.meteor.objective import stepped, turned
 from prestomap.models.meteor.weights import MeteorWeights
-from prestomap.models.modules import Precision, mixed, usable
+from prestomap.models.modules import Precision, mixed, repeatable_convolutions, usable
 from prestomap.models.series import RADAR
 from prestomap.models.tensor_file import below, nest
 
@@ -68,7 +68,7 @@ class Meteor:
             batches = _batches(inputs, positive, negative, np.random.default_rng([seed, index]))
             parameters = network.adaptable()
             for batch, targets, shares in islice(batches, steps):
-                with mixed(self.precision, inputs.device):
+                with mixed(self.precision, inputs.device), repeatable_convolutions():
                     parameters = stepped(network, parameters, batch, targets, step_size or weights.step_size, shares)
             if not all(parameter.isfinite().all() for parameter in parameters.values()):
                 raise ModelError(f"Adapting to {name} diverged. Lower `step_size`.")

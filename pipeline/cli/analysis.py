@@ -146,7 +146,7 @@ def export(
 @app.command()
 def bench(
     only: Annotated[
-        str | None, typer.Option(help="Some of encoder, pretraining, ingest, exact, fast and meteor.")
+        str | None, typer.Option(help="Some of encoder, pretraining, ingest, exact, fast, meteor and gpu.")
     ] = None,
     side: Annotated[
         int, typer.Option(min=64, max=4096, help="Pixels across the landscape. Fast mode's is twice that.")

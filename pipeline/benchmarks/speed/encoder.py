@@ -79,29 +79,31 @@ def _peak_products_per_second(dtype: torch.dtype) -> float:
 def pretraining_rates(series: Series) -> dict[str, Any]:
     """Samples a second through masking, both passes and the update, for the published size."""
     inputs = Inputs.of(series[:_PRETRAINING_BATCH])
-    plain = _pretraining_rate(inputs, "float32", part_sizes=(16, 64, 256))
-    ours = _pretraining_rate(inputs, "auto", part_sizes=(64,))
+    plain = pretraining_rate(inputs, "float32", part_sizes=(16, 64, 256))
+    ours = pretraining_rate(inputs, "auto", part_sizes=(64,))
     return {
         "samples_per_second": {"plain float32": round(plain), "prestomap": round(ours)},
         "ratio": round(ours / plain, 2),
     }
 
 
-def _pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[int]) -> float:
+def pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[int]) -> float:
     """With the batch cut into parts of whichever size is fastest."""
-    model = Autoencoder(EncoderConfig())
+    device = inputs.values.device
+    model = Autoencoder(EncoderConfig()).to(device)
     optimiser = objective.adamw(model, 1e-3, 0.05)
     samples, months = inputs.landcover.shape
 
     def step(part_size: int) -> None:
-        hidden = hide(inputs.present(), months, torch.Generator())
+        hidden = hide(inputs.present(), months, torch.Generator(device))
         batch = objective.Masked.of(inputs, hidden)
         for start in range(0, samples, part_size):
             part = batch.take(slice(start, start + part_size))
-            with mixed(precision, torch.device("cpu")):
+            with mixed(precision, device):
                 loss = (part.errors(model) * batch.weights()).sum()
             loss.backward()
         optimiser.step()
+        loss.item()  # Waits for a GPU.
 
     times = [seconds(partial(step, size), repeats=2) for size in part_sizes]
     return samples / min(times)

@@ -21,6 +21,7 @@ from threadpoolctl import threadpool_limits
 from prestomap.models.presto.weights import Weights, resolve_weights
 from prestomap.models.series import Series
 from prestomap.pipeline.benchmarks.speed import encoder, ingest
+from prestomap.pipeline.benchmarks.speed.gpu import gpu_rates
 from prestomap.pipeline.benchmarks.speed.loader import loader_rate
 from prestomap.pipeline.benchmarks.speed.meteor import adaptation_rates
 from prestomap.pipeline.benchmarks.speed.scene import write_job
@@ -29,7 +30,7 @@ from prestomap.pipeline.job.load import load_job
 
 log = logging.getLogger(__name__)
 
-PARTS = ("encoder", "pretraining", "ingest", "exact", "fast", "meteor")
+PARTS = ("encoder", "pretraining", "ingest", "exact", "fast", "meteor", "gpu")
 
 
 def bench(
@@ -40,6 +41,8 @@ def bench(
     if unknown:
         raise JobError(f"--only is {min(unknown)}. Use {', '.join(PARTS)}.")
     parts = set(only or PARTS)
+    if not only and not torch.cuda.is_available():
+        parts.remove("gpu")
     if parts & {"exact", "fast"}:  # Their baseline is the plain encoder.
         parts.add("encoder")
     model = Weights.untrained() if weights == "random" else resolve_weights(weights)
@@ -59,6 +62,8 @@ def bench(
                 job = write_job(folder, size, passes, inference={"mode": part}, model={"weights": str(weights_file)})
                 plain = figures["encoder"]["pixels_per_second"]["plain float32"]
                 figures[part] = _whole_job(job, size**2, machine["cores"], plain)
+            elif part == "gpu":
+                figures[part] = gpu_rates(model, series)
             else:
                 figures[part] = _on_one_core(part, model, series)
     return figures
