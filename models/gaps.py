@@ -128,10 +128,18 @@ def nearest(cells: Cells, visibles: Sequence[Cells]) -> NDArray[np.intp]:
 
 
 def describe(cells: Cells, names_of_steps: Sequence[str], extra_variables: Sequence[str] = ()) -> dict[str, list[str]]:
-    """For each source that has any, the steps at which one of its channels is among some (channel, step) cells."""
+    """For each source that has any, the steps at which its channels are among some (channel, step) cells.
+
+    A channel that is among them at steps where the rest of its source is not is named by itself.
+    """
     by_source = {}
+    parts = {}
     for source, channels in channels_by_source(extra_variables).items():
-        steps = np.flatnonzero(cells[channels].any(0))
+        of_whole_source = cells[channels].all(0)
+        parts[source] = of_whole_source
+        parts |= {INPUTS[channel]: cells[channel] & ~of_whole_source for channel in channels if len(channels) > 1}
+    for source, is_among_cells in parts.items():
+        steps = np.flatnonzero(is_among_cells)
         if len(steps):
             by_source[source] = [names_of_steps[step] for step in steps.tolist()]
     return by_source

@@ -158,8 +158,10 @@ def compare(job: JobLike, name: str | None = None, *, last: int = 5) -> "Compari
 def _fitted_map(job: Job, name: str | None) -> str:
     """One whose head the job fits itself."""
     names = [name for name, spec in job.pixel_maps.items() if not spec.fitted]
-    if name in job.maps and name not in names:
-        raise JobError(f"{name} has no head that this job fits to labels: it is METEOR's, or `fitted` elsewhere.")
+    if (name in job.maps and name not in names) or (job.maps and not names):
+        raise JobError(
+            f"{name or min(job.maps)} has no head that this job fits to labels: it is METEOR's, or `fitted` elsewhere."
+        )
     if name not in names and (name or len(names) != 1):
         raise JobError(f"Choose with --map. The maps whose heads the job fits are: {', '.join(names) or 'none'}.")
     return name or names[0]

@@ -40,13 +40,14 @@ class _Layer(NamedTuple):
         return self.source.lower().endswith(".kml")
 
 
-def read_layers(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+def read_layers(path: Path, settings: VectorFile, with_identifiers: bool = False) -> gpd.GeoDataFrame:
     if path.suffix.lower() in _OTHER_WORKBOOK_SUFFIXES:
         raise JobError(f"{path} is a kind of workbook that cannot be read. Save it as .xlsx or CSV.")
     with warnings.catch_warnings(action="ignore"):  # GDAL's remarks on what it has mended by itself.
         chosen = _choose(_layers_of(path), settings.layer, path)
         try:
-            return pd.concat([_read_layer(layer, settings.encoding, path) for layer in chosen])
+            tables = [_read_layer(layer, settings.encoding, path) for layer in chosen]
+            return pd.concat(map(_with_identifiers, tables, chosen) if with_identifiers else tables)
         except UnicodeDecodeError:
             raise _not_as_declared(path) from None
         except UnboundLocalError:  # How pyogrio fails on a CRS whose text is not UTF-8.
@@ -109,6 +110,22 @@ def _read_layer(layer: _Layer, encoding: str | None, path: Path) -> gpd.GeoDataF
     features = gpd.read_file(layer.source, layer=layer.name, on_invalid="fix", datetime_as_string=True)
     if layer.is_kml and _FOLDER_COLUMN not in features.columns.str.lower():
         features[_FOLDER_COLUMN] = re.sub(r" \(#\d+\)$", "", layer.name)  # GDAL numbers folders that share a name.
+    return features
+
+
+def _with_identifiers(features: gpd.GeoDataFrame, layer: _Layer) -> gpd.GeoDataFrame:
+    """A plain read drops the ids of a GeoPackage or GeoJSON, and makes floats of whole numbers if one is missing."""
+    info = pyogrio.read_info(layer.source, layer=layer.name)
+    whole = [name for name, dtype in zip(info["fields"], info["dtypes"], strict=True) if dtype.startswith("int")]
+    rounded = [name for name in whole if name in features and features[name].dtype.kind == "f"]
+    _, table = pyogrio.read_arrow(layer.source, layer.name, columns=rounded, read_geometry=False, return_fids=True)
+    for name in rounded:
+        features[name] = pd.array(table[name].to_pylist(), "Int64")
+    ids = table.column(0).to_numpy()
+    id_column = info["fid_column"] or "id"
+    has_own_ids = info["fid_column"] or (info["driver"] == "GeoJSON" and list(ids) != list(range(len(ids))))
+    if has_own_ids and id_column not in features:
+        features.insert(0, id_column, ids)
     return features
 
 

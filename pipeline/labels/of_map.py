@@ -25,6 +25,7 @@ from prestomap.pipeline.labels.ready_made import place_series
 from prestomap.pipeline.labels.spelling import class_key
 from prestomap.pipeline.labels.values import SEVERAL
 from prestomap.pipeline.storage.output import Output
+from prestomap.pipeline.wording import some
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,14 @@ def labels_of_map(name: str, job: Job, grid: Grid, output: Output | None) -> Lab
     test = _joined([_unseen(file, files, grid) for file in test_files], like=labels)
     if test.pixels.empty:
         raise JobError(f"maps.{name}: every label of `test` also teaches the head. Give labels of other fields.")
+    unknown = [test_class for test_class in test.classes if test_class not in labels.classes]
+    if unknown and len(unknown) == len(test.classes):
+        raise JobError(
+            f"maps.{name}: `test` has classes such as {unknown[0]}, and none of the labels': {some(labels.classes)}. "
+            "Use the same names, or rename them with `classes`."
+        )
+    if unknown:
+        log.warning("%s: only the test has %s. Those labels count as errors.", name, some(unknown))
     return replace(labels, test=test)
 
 

@@ -108,7 +108,11 @@ def _check_places(shapes: gpd.GeoSeries, inside: int, pixels: int, grid: Grid, s
     if not is_meant and shapely.intersects(grid.region, swapped).sum() > max(2 * inside, len(shapes) / 2):
         raise JobError(f"{path}: {problem}; they fit if lon and lat are swapped.{_way_out(spec)}")
     distance = _typical_distance(shapes.to_numpy(), grid)
-    if not is_meant and _typical_distance(swapped, grid) < min(_NEAR_DEGREES, distance / _TIMES_NEARER):
+    is_ready_made = spec.series is not None and spec.series == spec.labels
+    # A ready-made series has the right bands wherever it lies, and tables from far away are usual.
+    if not (is_meant or is_ready_made) and _typical_distance(swapped, grid) < min(
+        _NEAR_DEGREES, distance / _TIMES_NEARER
+    ):
         raise JobError(f"{path}: {problem}; they lie far nearer to it if lon and lat are swapped.{_way_out(spec)}")
     if not pixels:
         raise JobError(

@@ -49,8 +49,7 @@ def place_series(path: Path, spec: Map, job: Job, grid: Grid, needs_groups: bool
     starts = _starts(table, spec, job, path)
 
     group_column = spec.group_column if needs_groups else _column_if_any(samples, spec.group_column)
-    # Its bands are right wherever it is taken to lie, so nothing is made of its lying far away.
-    own = spec.model_copy(update={"date_column": None, "group_column": group_column, "outside_labels": "use"})
+    own = spec.model_copy(update={"date_column": None, "group_column": group_column, "series": spec.labels})
     placed = place_features(samples, spec.column, path, own, grid, anywhere=True)
     position = samples.index.get_indexer(placed.pixels["feature"])
     pixels = placed.pixels.assign(start=[str(month_of(start)) for start in starts[position]])
@@ -88,14 +87,13 @@ def _column_if_any(samples: gpd.GeoDataFrame, wanted: str | None) -> str | None:
 
 
 def _check_one_label_a_sample(rows: gpd.GeoDataFrame, table: SeriesTable, column: str, path: Path) -> None:
-    labels = rows[column].astype(str)
-    of_first_row = labels[table.samples.index].to_numpy()[table.sample_of_row]
-    differs = (labels != of_first_row) & rows[column].notna()
+    labels = rows[column].astype(str).where(rows[column].notna(), "")
+    differs = (labels != labels[table.samples.index].to_numpy()[table.sample_of_row]) & (labels != "")
     if differs.any():
         row = differs.idxmax()
         raise JobError(
-            f"{path}, {rows.index.name} {row}: `{column}` is {labels[row]!r}, and an earlier row of the same sample "
-            "has another. Give each sample one label, and its own `sample_id`."
+            f"{path}, {rows.index.name} {row}: `{column}` is {labels[row]!r}, and the first row of the same sample "
+            "has another label or none. Give all of a sample's rows one label, and each sample its own `sample_id`."
         )
 
 

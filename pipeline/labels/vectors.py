@@ -39,12 +39,12 @@ def read_features(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
     return to_degrees(read_as_stored(path, settings), path)
 
 
-def read_as_stored(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
-    """With their own shapes and CRS."""
+def read_as_stored(path: Path, settings: VectorFile, with_identifiers: bool = False) -> gpd.GeoDataFrame:
+    """With their own shapes and CRS; and `with_identifiers`, with any feature ids and every digit of whole numbers."""
     try:
         if not path.exists():
             raise JobError(f"There is no file at {path}. Relative paths start at the job file.")
-        features = _read_any_format(path, settings)
+        features = _read_any_format(path, settings, with_identifiers)
     except _UNREADABLE as error:
         raise JobError(f"{path} cannot be read as a vector file ({error}). Save it as GeoPackage or CSV.") from None
     if features.empty:
@@ -68,13 +68,13 @@ def _with_crs(features: gpd.GeoDataFrame, path: Path, stated_crs: str | None) ->
     return features.set_crs(crs_on_earth(stated_crs or features.crs or "EPSG:4326", path), allow_override=True)
 
 
-def _read_any_format(path: Path, settings: VectorFile) -> gpd.GeoDataFrame:
+def _read_any_format(path: Path, settings: VectorFile, with_identifiers: bool) -> gpd.GeoDataFrame:
     suffix = path.suffix.lower()
     if suffix in _TEXT_SUFFIXES:
         return features_of_table(tables.read_delimited(path, settings.encoding), path)
     if suffix in _EXCEL_SUFFIXES:
         return features_of_table(tables.read_excel(path, settings.layer), path)
-    features = _read_parquet(path) if suffix in _PARQUET_SUFFIXES else read_layers(path, settings)
+    features = _read_parquet(path) if suffix in _PARQUET_SUFFIXES else read_layers(path, settings, with_identifiers)
     if features.geometry.name != "geometry":
         features = features.rename_geometry("geometry")
     return _numbered(features)

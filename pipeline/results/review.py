@@ -1,6 +1,6 @@
 """`review`: each label beside what a head that never saw it predicts, with the most doubtful first."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.labels import merging
 from prestomap.pipeline.labels.located import KEY
 from prestomap.pipeline.labels.of_map import LabelledFile, training_files
 from prestomap.pipeline.labels.periods import starts_of
@@ -20,7 +21,7 @@ from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage.fits import present_fit, read_kept
 
 JUDGED = "ok"
-_UNUSED = "no value or place"
+_UNUSED = "blank, ignored or without a place"
 _NOT_LEARNT = "not learnt from"
 _ALONE = "cannot be validated"
 _SHOWN = 10
@@ -66,7 +67,7 @@ def review_labels(run: Run, name: str, to: Path | None) -> Review:
 
     outputs_by_key = pd.DataFrame(examples.out_of_fold, pd.MultiIndex.from_frame(examples.pixels[KEY]))
     tables = []
-    for file in training_files(name, run.job, run.grid, run.output):
+    for file in map(_by_field, training_files(name, run.job, run.grid, run.output)):
         by_feature = _outputs_by_feature(file, outputs_by_key, name, run)
         outputs = by_feature.mean().dropna()
         values = file.placed.parsed.values
@@ -81,6 +82,20 @@ def review_labels(run: Run, name: str, to: Path | None) -> Review:
         user_files.write_features(table, to, run.output, "--to")
     statuses = {str(status): int(count) for status, count in table["status"].value_counts().items()}
     return Review(name, str(to) if to else None, len(table), int(table["mismatch"].sum()), statuses, table)
+
+
+def _by_field(file: LabelledFile) -> LabelledFile:
+    """Of the samples that were extracted from one polygon, the first stands for all."""
+    if not file.labels.ready_made:
+        return file
+    placed = file.placed
+    pixels = placed.pixels
+    first = (
+        pixels["feature"].groupby(merging.fields(pixels)).transform("min").where(pixels["polygon"], pixels["feature"])
+    )
+    others = pixels["feature"][pixels["feature"] != first]
+    kept = {"features": placed.features.drop(others), "shapes": placed.shapes.drop(others)}
+    return file._replace(placed=replace(placed, pixels=pixels.assign(feature=first), **kept))
 
 
 def _outputs_by_feature(file: LabelledFile, outputs_by_key: pd.DataFrame, name: str, run: Run) -> Any:

@@ -1,12 +1,14 @@
 """Tables and features that a command writes for its user. No file is replaced that somebody may have worked on."""
 
 import hashlib
+import json
 import tempfile
 import warnings
 from collections.abc import Collection
 from pathlib import Path
 
 import geopandas as gpd
+import numpy as np
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
@@ -39,6 +41,10 @@ def write_table(table: pd.DataFrame, path: Path, output: Output, replaceable: bo
 def write_features(features: gpd.GeoDataFrame, path: Path, output: Output, option: str) -> None:
     """In the format that the name says. CSV and GeoJSON are in longitude and latitude."""
     suffix = path.suffix.lower()
+    if "parquet" not in suffix:
+        features = features.assign(
+            **{name: cells.map(_as_json) for name, cells in features.items() if cells.dtype == object}
+        )
     if suffix == ".csv":
         content = csv_text(pd.DataFrame(features.to_crs(4326).to_wkt(rounding_precision=8))).encode("utf-8-sig")
     else:
@@ -47,6 +53,13 @@ def write_features(features: gpd.GeoDataFrame, path: Path, output: Output, optio
             _save(features.to_crs(4326) if suffix == ".geojson" else features, staged)
             content = staged.read_bytes()
     _write(content, path, output, option)
+
+
+def _as_json(cell: object) -> object:
+    """A list or a mapping in a cell."""
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    return json.dumps(cell, ensure_ascii=False, default=str) if isinstance(cell, list | dict) else cell
 
 
 def _save(features: gpd.GeoDataFrame, path: Path) -> None:

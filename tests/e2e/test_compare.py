@@ -61,14 +61,23 @@ def test_another_seed_makes_no_clear_difference_and_shuffled_labels_are_worse(fa
     comparison = compared(farm, folder, {}, {"seed": 1}, column=column)
     latest, earlier = comparison.fits
     assert comparison.verdict == "no clear difference"
-    assert latest.score != earlier.score
-    assert earlier.contrast.low < 0 < earlier.contrast.high
+    assert latest.folds.score != earlier.folds.score
+    assert earlier.folds.contrast.low < 0 < earlier.folds.contrast.high
 
     job = job_of(farm, folder, column, labels="shuffled.csv")
     assert "out of date" in cli("compare", job).stderr
     pipeline.fit(job)
     assert "Fit 3 against fit 2: worse." in cli("compare", job).stdout
-    assert compared(farm, folder, {}, column=column).verdict == "better"
+    comparison = compared(farm, folder, {}, column=column)
+    assert comparison.verdict == "better"
+    assert [fit.folds.pixels == 400 for fit in comparison.fits] == [True, False, True]
+
+
+def test_renaming_merging_or_giving_up_classes_makes_no_fit_better(farm, folder):
+    classes = {"maize": "corn", "wheat": "cereal", "barley": "cereal", "potato": None}
+    comparison = compared(farm, folder, {"test": "test.csv"}, {"test": "test.csv", "classes": classes})
+    assert comparison.verdict == "no clear difference"
+    assert comparison.fits[1].test.score.accuracy == pytest.approx(comparison.fits[0].test.score.accuracy, abs=0.05)
 
 
 def test_more_labels_and_an_encoder_are_compared_on_the_latest_labels_and_the_test(farm, folder):
@@ -76,8 +85,8 @@ def test_more_labels_and_an_encoder_are_compared_on_the_latest_labels_and_the_te
     compared(farm, folder, {"labels": "few.csv"}, {"head": "auto", "features": "auto", "test": "test.csv"})
     comparison = json.loads(cli("compare", folder / "job.yaml", "--json").stdout)
     latest, earlier = comparison["fits"]
-    assert (comparison["scored_on"]["pixels"], comparison["tested_on"]["pixels"]) == (400, 100)
-    assert (comparison["verdict"], earlier["test_contrast"]["verdict"]) == ("better", "better")
+    assert (earlier["folds"]["pixels"], earlier["test"]["pixels"]) == (400, 100)
+    assert (comparison["verdict"], earlier["test"]["contrast"]["verdict"]) == ("better", "better")
     assert [candidate["is_chosen"] for candidate in latest["candidates"]].count(True) == 1
     assert {"linear + forest", "knn"} < {candidate["architecture"] for candidate in latest["candidates"]}
 
@@ -101,6 +110,12 @@ def test_a_test_field_that_holds_a_training_point_is_left_out_whole(farm, folder
     gpd.GeoDataFrame({"cover": ["wheat"]}, geometry=[shapely.buffer(middle, 200)], crs=32631).to_file(folder / "t.gpkg")
     with pytest.raises(pipeline.JobError, match="every label of `test` also teaches"):
         pipeline.fit(job_of(farm, folder, test="t.gpkg"))
+
+
+def test_a_test_in_other_names_than_the_labels_is_refused(farm, folder):
+    pd.read_csv(folder / "test.csv").assign(cover=7).to_csv(folder / "codes.csv")
+    with pytest.raises(pipeline.JobError, match="`test` has classes such as 7, and none of the labels'"):
+        pipeline.fit(job_of(farm, folder, test="codes.csv"))
 
 
 def test_a_head_that_was_fitted_in_python_makes_the_map_that_it_predicts(farm, folder):

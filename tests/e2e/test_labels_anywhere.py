@@ -226,7 +226,7 @@ def test_in_flanders_labels_from_the_east_map_the_west(data, tmp_path):
 @pytest.mark.parametrize(
     ("file", "column", "start", "lacks"),
     [
-        ("corsica_2022_long.geoparquet", "ewoc_code", "2021-11", "s2"),
+        ("corsica_2022_long.geoparquet", "ewoc_code", "2021-11", "B8A"),
         ("east_africa_2017_wide.parquet", "label_full", "2016-11", "s1"),
     ],
 )

@@ -183,6 +183,29 @@ def test_the_users_columns_come_back_whatever_their_names_and_text(farm, untaugh
     assert (list(table["fid"]), list(table["geom"]), list(table["pixels"])) == (["a", "a"], [1, 2], [64, 64])
 
 
+@pytest.mark.parametrize(("suffix", "id_column"), [(".gpkg", "fid"), (".geojson", "id")])
+def test_ids_whole_numbers_and_lists_come_back_as_they_were(farm, untaught, tmp_path, suffix, id_column):
+    codes = pd.array([2**60 + 1, None], "Int64")
+    columns = {id_column: [1000, 1010], "code": codes, "tags": ['["a", "b"]', '["c"]']}
+    parcels = gpd.GeoDataFrame(columns, geometry=[box(farm, 10, 10, 8, 8)] * 2, crs=32631).to_crs(4326)
+    parcels.to_file(tmp_path / f"in{suffix}", **{"ID_FIELD": "id"} if suffix == ".geojson" else {})
+    pipeline.parcels(untaught, "cover", parcels=tmp_path / f"in{suffix}", to=tmp_path / "out.geojson")
+    rows = [feature["properties"] for feature in json.loads((tmp_path / "out.geojson").read_text())["features"]]
+    assert [(row[id_column], row["code"], row["tags"]) for row in rows] == [
+        (1000, 2**60 + 1, ["a", "b"]),
+        (1010, None, ["c"]),
+    ]
+
+
+@pytest.mark.slow
+def test_series_that_were_extracted_from_polygons_are_reviewed_by_polygon(estate, job, tmp_path):
+    pipeline.extract(job, job.parent / "declared.gpkg").to_parquet(tmp_path / "series.parquet")
+    cover = estate.map("declared", labels=None, series="series.parquet", head="forest", features="series")
+    pipeline.fit(of_series := estate.job(tmp_path, period={"start": "2023-04", "months": 5}, maps={"cover": cover}))
+    by_parcel = [pipeline.review(each).table.set_index("parcel")["doubt"].sort_index() for each in (job, of_series)]
+    pd.testing.assert_series_equal(*by_parcel)
+
+
 @pytest.mark.slow
 def test_of_two_thousand_parcels_nine_tenths_of_the_false_are_flagged_and_a_twentieth_of_the_rest_at_most(tmp_path):
     farm = Farm.write(tmp_path, Landscape((820, 820), seed=7), months=6, labels=10)

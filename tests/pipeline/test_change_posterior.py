@@ -26,8 +26,8 @@ def simulate(seed, share, classes=6, places=30_000, separation=2.4, repeated=0, 
     return probabilities(before), probabilities(after), changed
 
 
-def posterior(before, after):
-    return JointPrior.fit(before, after).posterior(before, after, np.ones(len(before)))
+def posterior(before, after, shared=None):
+    return JointPrior.fit(before, after, shared or before.shape[1]).posterior(before, after, np.ones(len(before)))
 
 
 @pytest.mark.parametrize("share", [0, 0.03, 0.1, 0.7])
@@ -51,6 +51,15 @@ def test_the_probability_of_change_means_what_it_says():
 def test_the_errors_of_maps_that_are_too_sure_do_not_pass_for_change():
     before, after, _ = simulate(14, 0, places=10_000, boldness=2)
     assert posterior(before, after).changed.mean() < 0.01
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_a_renamed_class_adds_no_change_to_the_others(share):
+    before, after, _ = simulate(15, share)
+    renamed = posterior(before, after, shared=5).hectares
+    changes = renamed.sum() - renamed.trace()
+    # Of the 30 transitions, all equally likely, 20 are among the other five classes.
+    assert changes / len(before) == pytest.approx(share * 20 / 30, abs=0.005)
 
 
 def test_certain_maps_give_their_own_cross_table():

@@ -100,6 +100,7 @@ BAD = {
     "line 26 is a second row of its sample for 2021-04": pd.concat([LONG, LONG[:1].assign(B04=0.5)]),
     "line 3: `crop` is 'b'": LONG.assign(crop=LONG.crop.mask(LONG.index == 1, "b")),
     "too few months: line 2 runs from 2021-04 to 2021-05, which is only 1 of the 3": LONG[LONG.timestamp < "2021-06"],
+    "they fit if lon and lat are swapped": LONG.assign(lon=48.005, lat=3.001 + (LONG.lon - 10) / 10),
     "does not say which month": LONG.drop(columns="timestamp"),
     "line 2: `timestamp` names no month": LONG.assign(timestamp=2021),
     "numbers its steps, and does not say which months": STEPS.drop(columns="start_date"),

@@ -41,9 +41,9 @@ class ClassMap:
         return np.asarray(number_of_code[self.source.read("value", zone, box)])
 
     def packed_probabilities(self, zone: Zone, box: Box, pixels: Mask) -> NDArray[Any]:
-        """(pixel, shared class)."""
+        """(pixel, class)."""
         stored = self.source.layer(self._calibrated).extra_coords
-        bands = [stored.index(name) for name in self.shared]
+        bands = [stored.index(name) for name in self.shared + self.own]
         return self.source.read(self._calibrated, zone, box)[:, pixels][bands].T
 
     def unpack(self, packed: NDArray[Any]) -> Probabilities:
@@ -86,6 +86,9 @@ class ClassPair:
     def classes(self) -> tuple[str, ...]:
         """The shared ones, as the present map spells them."""
         return self.after.shared
+
+    def is_mapped_twice(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> Mask:
+        return (before != self.before.unmapped) & (after != self.after.unmapped)
 
     def is_compared(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> Mask:
         return (before < len(self.classes)) & (after < len(self.classes))

@@ -47,8 +47,8 @@ class _SampleTask(Task[ClassPair, list[_Sample]]):
 
     def _sample(self, pair: ClassPair, zone: Zone, box: Box) -> _Sample | None:
         east, north = np.meshgrid(np.arange(box.west, box.east), np.arange(box.north, box.south, -1) - 1)
-        is_compared = pair.is_compared(pair.before.classes(zone, box), pair.after.classes(zone, box))
-        chosen = is_compared & self._is_on_lattice(east, north)
+        is_mapped = pair.is_mapped_twice(pair.before.classes(zone, box), pair.after.classes(zone, box))
+        chosen = is_mapped & self._is_on_lattice(east, north)
         if not chosen.any():
             return None
         before = pair.before.packed_probabilities(zone, box, chosen)
@@ -74,12 +74,15 @@ class _FitTask(Task[Sequence[list[_Sample]], JointPrior]):
         order = np.concatenate([sample.order for sample in samples]).argsort()
         before = np.concatenate([sample.before for sample in samples])[order]
         after = np.concatenate([sample.after for sample in samples])[order]
-        return JointPrior.fit(self.pair.before.unpack(before), self.pair.after.unpack(after))
+        return JointPrior.fit(self.pair.before.unpack(before), self.pair.after.unpack(after), len(self.pair.classes))
 
 
 def fit_prior(maps: PublishedMaps, pair: ClassPair, table: Crosstab) -> JointPrior:
     wanted_pixels = max(_FEWEST_PIXELS, _PROBABILITIES // len(pair.classes))
-    spacing = math.ceil(math.sqrt(sum(table.compared_pixels.values()) / wanted_pixels))
+    shared = len(pair.classes)
+    compared_share = table.hectares[:shared, :shared].sum() / table.hectares[:-1, :-1].sum()
+    mapped_pixels = sum(table.compared_pixels.values()) / compared_share
+    spacing = math.ceil(math.sqrt(mapped_pixels / wanted_pixels))
     windows = sorted(table.compared_pixels)
     count = min(len(windows), _MOST_TASKS)
     tasks = [_SampleTask(windows[first::count], spacing) for first in range(count)]

@@ -39,7 +39,8 @@ class _Sums:
 
     @classmethod
     def empty(cls, judge: Judge) -> "_Sums":
-        return cls(np.zeros_like(judge.prior.shares), np.zeros_like(judge.prior.shares))
+        shape = (judge.prior.shared, judge.prior.shared)
+        return cls(np.zeros(shape), np.zeros(shape))
 
     def add(self, other: "_Sums") -> None:
         self.confident += other.confident

@@ -46,8 +46,9 @@ class Judge:
         after = pair.after.classes(zone, box)
         is_compared = pair.is_compared(before, after)
         probability = np.full(box.shape, np.nan, np.float32)
+        is_unchanged = np.zeros(box.shape, bool)
         lasting_class = np.zeros(box.shape, np.intp)
-        expected_hectares = np.zeros_like(self.prior.shares)
+        expected_hectares = np.zeros((len(pair.classes), len(pair.classes)))
 
         if is_compared.any():
             pixels = np.flatnonzero(is_compared)
@@ -62,11 +63,11 @@ class Judge:
                     pixel_hectares[batch],
                 )
                 probability.flat[pixels[batch]] = posterior.changed
+                is_unchanged.flat[pixels[batch]] = posterior.unchanged >= CONFIDENCE
                 lasting_class.flat[pixels[batch]] = posterior.lasting_class
                 expected_hectares += posterior.hectares
 
         is_changed = (probability >= CONFIDENCE) & (before != after)
-        is_unchanged = probability <= 1 - CONFIDENCE
         return Verdicts(
             probability=probability,
             is_confident=is_changed | is_unchanged,

@@ -9,21 +9,25 @@ from prestomap.pipeline.results.comparing.verdicts import Contrast, Score, Verdi
 
 
 @dataclass(frozen=True)
-class ScoredOn:
-    """`left_out` counts the latest fit's pixels that another fit labels differently, has learnt, or cannot be given."""
+class Trial:
+    """A fit's `score` on those of the latest fit's labels that are fair to it, and the `latest` fit's on the same."""
 
     pixels: int
     fields: int
-    blocks: int
-    left_out: int
+    score: Score
+    latest: Score
+    contrast: Contrast | None
 
 
 @dataclass(frozen=True)
 class ComparedFit:
-    """Fits are numbered from the oldest. The contrasts and the `verdict` are of the latest fit against this one."""
+    """Fits are numbered by when the job last came to them. The `verdict` is on the latest fit against this one.
+
+    `file` is its head's, within the output.
+    """
 
     number: int
-    fingerprint: str
+    file: str
     time: str
     period: str
     settings: dict[str, Any]
@@ -32,10 +36,8 @@ class ComparedFit:
     features: str | None = None
     labelled_pixels: int | None = None
     candidates: list[dict[str, Any]] = field(default_factory=list)
-    score: Score | None = None
-    test_score: Score | None = None
-    contrast: Contrast | None = None
-    test_contrast: Contrast | None = None
+    folds: Trial | None = None
+    test: Trial | None = None
     verdict: Verdict | None = None
 
 
@@ -46,18 +48,13 @@ class Comparison:
     map: str
     verdict: Verdict | None
     kept: int
-    scored_on: ScoredOn
-    tested_on: ScoredOn | None
     fits: list[ComparedFit]
 
     def __str__(self) -> str:
         latest, *earlier = self.fits
-        lines = [
-            f"{self.map}: the last {len(self.fits)} of {self.kept} fits, on the same folds of {_told(self.scored_on)}"
-        ]
-        if self.tested_on:
-            lines.append(f"The test has {_told(self.tested_on)}")
-        lines += ["", pd.DataFrame([_row(fit) for fit in self.fits if fit.score]).to_string(index=False), ""]
+        table = pd.DataFrame([_row(fit) for fit in self.fits if fit.folds]).fillna("")
+        lines = [f"{self.map}: the last {len(self.fits)} of {self.kept} fits, on the same folds", ""]
+        lines += [table.to_string(index=False), ""]
         for fit in earlier:
             lines += _against(latest, fit)
         if not earlier:
@@ -70,29 +67,27 @@ class Comparison:
         return "\n".join(lines)
 
 
-def _told(scored: ScoredOn) -> str:
-    left_out = f" {scored.left_out:,} more are not the same for every fit." if scored.left_out else ""
-    return f"{scored.pixels:,} pixels in {scored.fields:,} fields or points.{left_out}"
-
-
 def _row(fit: ComparedFit) -> dict[str, object]:
     row: dict[str, object] = {
         "fit": fit.number,
         "made (UTC)": fit.time[:16].replace("T", " "),
         "head": fit.head,
         "features": fit.features,
-        "labelled pixels": fit.labelled_pixels,
+        "pixels": fit.labelled_pixels,
     }
-    for prefix, score in (("", fit.score), ("test ", fit.test_score)):
-        if score and score.rmse is not None:
-            row[f"{prefix}RMSE"] = f"{score.rmse:.4g}"
-        elif score:
-            row |= {f"{prefix}accuracy": f"{score.accuracy:.1%}", f"{prefix}macro F1": f"{score.macro_f1:.3f}"}
+    if fit.folds:
+        row["scored on"] = fit.folds.pixels
+    for prefix, trial in (("", fit.folds), ("test ", fit.test)):
+        if trial and trial.score.rmse is not None:
+            row[f"{prefix}RMSE"] = f"{trial.score.rmse:.4g}"
+        elif trial:
+            row[f"{prefix}accuracy"] = f"{trial.score.accuracy:.1%}"
+            row[f"{prefix}macro F1"] = f"{trial.score.macro_f1:.3f}"
     return row
 
 
 def _against(latest: ComparedFit, fit: ComparedFit) -> list[str]:
-    if fit.contrast is None:
+    if fit.folds is None:
         return [f"Fit {fit.number} is not scored: {fit.why_not_scored}."]
     keys = dict.fromkeys([*latest.settings, *fit.settings])
     changed = [key for key in keys if latest.settings.get(key) != fit.settings.get(key)]
@@ -100,9 +95,11 @@ def _against(latest: ComparedFit, fit: ComparedFit) -> list[str]:
     lines = [
         f"Fit {latest.number} against fit {fit.number}: {fit.verdict}.",
         f"  changed: {', '.join(changed) or 'the labels, or the scenes under them'}",
-        f"  in the folds: {_difference(fit.contrast)}",
     ]
-    return [*lines, f"  on the test: {_difference(fit.test_contrast)}"] if fit.test_contrast else lines
+    for where, trial in (("in the folds", fit.folds), ("in the test", fit.test)):
+        if trial and trial.contrast:
+            lines.append(f"  on {trial.fields:,} fields or points {where}: {_difference(trial.contrast)}")
+    return [*lines, f"  fit {fit.number} is {fit.file}"]
 
 
 def _difference(contrast: Contrast) -> str:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from prestomap.models import gaps
 from prestomap.models.card import ModelCard, read_card
 from prestomap.models.encoder import Encoder
 from prestomap.models.heads.blocks import Blocks
@@ -24,10 +25,17 @@ from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage.fits import FitFiles, KeptFit, read_kept
 from prestomap.stac.months import Month
 
+_NEARLY_ALL = 0.95
+
 
 @dataclass(frozen=True)
 class Contender:
-    """A fit that can be made again. `estimator` is the scikit-learn one, if its head is that."""
+    """A fit that can be made again.
+
+    Attributes:
+        estimator: The scikit-learn one, if its head is that.
+        successors: What the latest fit calls each of its classes that has been renamed or merged.
+    """
 
     fit: KeptFit
     card: ModelCard
@@ -35,6 +43,7 @@ class Contender:
     estimator: Any
     examples: Examples
     test: Examples | None
+    successors: dict[str, str]
 
     @classmethod
     def of(cls, fit: KeptFit, run: Run, latest: "Contender | None") -> "Contender":
@@ -55,19 +64,18 @@ class Contender:
         months = (_first_month(latest.fit) - _first_month(fit) + 6) % 12 - 6 if latest else 0
         examples = _shifted(Examples.read(run.output, files.labels), months)
         test = _shifted(Examples.read(run.output, files.test), months) if fit.test else None
-        return cls(fit, card, encoder, estimator, examples, test)
+        successors = _successors(examples, latest) if latest and card.task == "classification" else {}
+        return cls(fit, card, encoder, estimator, examples, test, successors)
 
-    def series_for(
-        self, wanted: Examples, own: Examples | None, latest: "Contender"
-    ) -> tuple[LocatedSeries, NDArray[np.bool_]]:
-        """For those of the `latest` fit's labels that it can be given: its `own` series, or else the latest's."""
+    def series_for(self, wanted: Examples, own: Examples | None, latest: "Contender") -> LocatedSeries:
+        """For the `latest` fit's labels: its `own` series, or else the latest's if it can take those, or else none."""
         usable = [own.series] if own else []
         if self._can_take_series_of(latest):
             usable.append(wanted.series)
-        if not usable:
-            return wanted.series, np.zeros(len(wanted.series), bool)
-        series = LocatedSeries.concatenate(usable)
-        return series.at(wanted.series.keys), series.rows_of(wanted.series.keys) >= 0
+        if usable:
+            return LocatedSeries.concatenate(usable).at(wanted.series.keys)
+        blanks = self.examples.series.at(wanted.series.keys)
+        return replace(blanks, series=gaps.keep_only(blanks.series, np.zeros_like(gaps.observed(blanks.series))))
 
     def _can_take_series_of(self, other: "Contender") -> bool:
         has_its_sources = set(self.fit.settings["sources"]) <= set(other.fit.settings["sources"])
@@ -80,13 +88,29 @@ class Contender:
         if self.card.task == "regression":
             is_same = np.isclose(own.to_numpy(float), pixels["value"].to_numpy(float))
         else:
-            is_same = own.fillna("").map(class_key).to_numpy() == pixels["value"].map(class_key).to_numpy()
+            renamed = own.astype(object).fillna("").replace(self.successors)
+            is_same = renamed.map(class_key).to_numpy() == pixels["value"].map(class_key).to_numpy()
         return np.asarray(is_same | own.isna())
+
+    def disputed_classes(self, pixels: pd.DataFrame) -> list[str]:
+        """Those for most of whose pixels it has another label, as when a class has been split."""
+        if self.card.task == "regression":
+            return []
+        shared = pixels.merge(self.examples.pixels[KEY], on=KEY)
+        agreement = pd.Series(self.agrees_with(shared)).groupby(shared["value"]).mean()
+        return list(agreement.index[agreement < 0.5])
 
     def has_learnt(self, pixels: pd.DataFrame) -> NDArray[np.bool_]:
         """Whether a pixel of each one's group taught it."""
         is_taught = pd.MultiIndex.from_frame(pixels[KEY]).isin(pd.MultiIndex.from_frame(self.examples.pixels[KEY]))
         return np.asarray(pixels["group"].isin(pixels["group"][is_taught]))
+
+
+def _successors(examples: Examples, latest: Contender) -> dict[str, str]:
+    """For each class of which nearly all labels now have one other name, that name."""
+    pairs = examples.pixels.merge(latest.examples.pixels, on=KEY, suffixes=("", "_now"))
+    shares = pairs.groupby("value")["value_now"].value_counts(normalize=True)
+    return {earlier: now for earlier, now in shares.index[shares > _NEARLY_ALL] if earlier != now}
 
 
 def _first_month(fit: KeptFit) -> Month:

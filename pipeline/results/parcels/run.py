@@ -28,6 +28,7 @@ from prestomap.pipeline.methods.pixel.doubts import judged
 from prestomap.pipeline.results import user_files
 from prestomap.pipeline.results.assessment.subject import Subject
 from prestomap.pipeline.results.parcels.sums import sum_parcels
+from prestomap.pipeline.storage.fits import FitFiles
 from prestomap.pipeline.storage.products import thresholds_of
 from prestomap.stac import footprint
 
@@ -68,6 +69,7 @@ class Parcels:
     classes: dict[str, int]
     mismatches: int | None
     held_out: int
+    caution: str | None
     table: gpd.GeoDataFrame = field(repr=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -83,19 +85,22 @@ class Parcels:
             lines.append(f"{self.held_out:,} taught the head, and were judged by heads that never saw them.")
         if self.mismatches is not None:
             lines.append(f"{self.mismatches:,} do not look like what was declared. They come first.")
+            lines += [self.caution] if self.caution else []
         return "\n".join([*lines, f"Wrote {self.file}."] if self.file else lines)
 
 
 def class_of_parcels(subject: Subject, request: Request, cube_of_job: Callable[[], Cube]) -> Parcels:
     maps = subject.maps
     _check(subject, request)
-    features = read_as_stored(request.parcels, request.settings)
+    features = read_as_stored(request.parcels, request.settings, with_identifiers=True)
     shapes = _polygons(features, request.parcels)
     declared = _declared(features, request, subject)
     probability = maps.store.layer(subject.name, "probability")
 
     has_taught = _hold_a_label(shapes, subject)
-    can_be_refitted = not maps.card(subject.name).adaptation
+    can_be_refitted = (
+        FitFiles(subject.name, maps.period, maps.card(subject.name).fingerprint).read(maps.output) is not None
+    )
     counts, sums, sample = sum_parcels(maps, probability or subject.layer, shapes, has_taught & can_be_refitted)
     status = _status_by_pixels(counts, shapes, subject, request.parcels)
     outputs = sums / counts["weight"].replace(0, np.nan).to_numpy(np.float32)[:, None]
@@ -115,7 +120,9 @@ def class_of_parcels(subject: Subject, request: Request, cube_of_job: Callable[[
         ours = _classes(outputs, thresholds, subject.legend.classes, declared, has_learnt, status)
     else:
         ours = pd.DataFrame({"value": outputs[:, 0].astype(float), "status": status})
-    ours = ours.assign(**counts[["pixels", "inner_pixels"]].astype(int), held_out=is_held_out)
+    caution = _caution(subject)
+    held_out = pd.Series(pd.NA if caution else is_held_out, ours.index, "boolean")
+    ours = ours.assign(**counts[["pixels", "inner_pixels"]].astype(int), held_out=held_out, row=features.index)
     table = user_files.with_columns(features, ours.set_axis(features.index))
     if declared is not None:
         table = table.sort_values(["mismatch", "doubt"], ascending=False, kind="stable")
@@ -130,6 +137,7 @@ def class_of_parcels(subject: Subject, request: Request, cube_of_job: Callable[[
         classes=_counted(ours["class"]) if probability else {},
         mismatches=None if declared is None else int(ours["mismatch"].sum()),
         held_out=int(is_held_out.sum()),
+        caution=caution,
         table=table,
     )
 
@@ -145,8 +153,12 @@ def _check(subject: Subject, request: Request) -> None:
         raise JobError(f"{subject.name} has values, and --declared names a column of classes. Leave it out.")
     if request.to:
         user_files.check_writable(request.to, subject.maps.output, "--to")
-    if request.declared and subject.maps.store.manifest.entries[subject.name].is_borrowed:
-        log.warning("%s was fitted elsewhere. If these parcels taught it, it may confirm false ones.", subject.name)
+
+
+def _caution(subject: Subject) -> str | None:
+    if len(subject.training_pixels):
+        return None
+    return f"The labels of {subject.name} are not known. If these parcels taught it, it confirms false ones too."
 
 
 def _polygons(features: gpd.GeoDataFrame, path: Path) -> gpd.GeoSeries:
@@ -171,7 +183,10 @@ def _declared(features: gpd.GeoDataFrame, request: Request, subject: Subject) ->
         return None
     path = request.parcels
     legend = subject.legend
-    cells = features[find_column(features, request.declared, path)]
+    try:
+        cells = features[find_column(features, request.declared, path)]
+    except JobError as error:
+        raise JobError(str(error).replace("Set `column`", "Set --declared")) from None
     typed = cells.astype(object).where(cells.notna(), "").map(str).map(tidy)
     classes = typed.map({value: legend.of_label(value) for value in typed.unique()})
     is_known = classes.isin(legend.classes)
