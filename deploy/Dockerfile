@@ -3,7 +3,7 @@
 # give PyTorch's CPU index as --build-arg TORCH_INDEX=URL.
 FROM python:3.11-slim AS build
 ARG TORCH_INDEX=""
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && python -m venv /opt/prestomap
+RUN python -m venv /opt/prestomap
 ENV PATH=/opt/prestomap/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
 COPY constraints.txt ./

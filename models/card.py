@@ -420,17 +420,22 @@ class Audit(Agreement):
     Attributes:
         target: The agreement that was promised.
         exact_share: Of the pixels, those that the student passes on to the exact model.
+        agreement_alone: What the agreement would be if it passed none on.
         tolerance: For values and embeddings, the `error` up to which two agree.
         error: How that is measured: "absolute" or "1 - cosine".
+        accuracy_loss: For classes, by how much the map's accuracy is expected to be lower than the exact map's.
     """
 
     target: float
     exact_share: float = 0
+    agreement_alone: float | None = None
     classes: dict[str, ClassAgreement] = Field(default_factory=dict)
     tolerance: float | None = None
     error: str | None = None
     mean_error: float | None = None
+    rms_error: float | None = None
     largest_error: float | None = None
+    accuracy_loss: float | None = None
 
     @property
     def holds(self) -> bool:

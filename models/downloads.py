@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pooch
 
+from prestomap.models.cache import cache_folder
 from prestomap.models.errors import ModelError
 
 DATA_VARIABLE = "PRESTOMAP_DATA"
@@ -36,7 +37,7 @@ class Download:
         return file
 
     def _downloaded(self) -> Path:
-        cached = Path(pooch.os_cache("prestomap"), self.name)
+        cached = Path(cache_folder(), self.name)
         pooch.get_logger().setLevel(logging.WARNING)
         try:
             downloader = pooch.HTTPDownloader(timeout=30)

@@ -1,6 +1,7 @@
 """What a head needs of an encoder."""
 
-from typing import Literal, Protocol
+import os
+from typing import Literal, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,3 +57,22 @@ def embed_samples(encoder: Encoder, samples: Samples) -> NDArray[np.float32]:
             "a row for each pixel, and `width` columns."
         )
     return samples.pool(embeddings) if isinstance(samples, Images) else embeddings
+
+
+def usable(device: str) -> str:
+    if device.startswith("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            raise ModelError(
+                f'device is {device}, and torch finds no GPU. Use "cpu", or install a CUDA build of torch.'
+            )
+    return device
+
+
+def chosen_precision(precision: Precision) -> Precision:
+    """`PRESTOMAP_PRECISION` says what `auto` is, for results that must not depend on the machine."""
+    chosen = os.environ.get("PRESTOMAP_PRECISION", "auto") if precision == "auto" else precision
+    if chosen not in ("auto", "float32", "bfloat16"):
+        raise ModelError(f"The precision is {chosen!r}. Use auto, float32 or bfloat16, in PRESTOMAP_PRECISION too.")
+    return cast(Precision, chosen)

@@ -1,9 +1,7 @@
 """What every torch model here needs: seeds, precision, and weights as plain arrays."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,20 +10,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from prestomap.models.encoder import Precision as Precision
-from prestomap.models.errors import ModelError
+from prestomap.models.encoder import chosen_precision
 from prestomap.models.tensor_file import Arrays
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32.
-
-    `PRESTOMAP_PRECISION` says what `auto` is, for results that must not depend on the machine.
-    """
-    chosen = os.environ.get("PRESTOMAP_PRECISION", "auto") if precision == "auto" else precision
-    if chosen not in ("auto", "float32", "bfloat16"):
-        raise ModelError(f"The precision is {chosen!r}. Use auto, float32 or bfloat16, in PRESTOMAP_PRECISION too.")
+    """For torch, `auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
+    chosen = chosen_precision(precision)
     if chosen != "auto":
         return torch.float32 if chosen == "float32" else torch.bfloat16
     if device.type == "cuda":
@@ -34,12 +27,6 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("amx_bf16") or features.get("avx512_bf16"))
     return torch.bfloat16 if native else torch.float32
-
-
-def usable(device: str) -> str:
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise ModelError(f'device is {device}, and torch finds no GPU. Use "cpu", or install a CUDA build of torch.')
-    return device
 
 
 def mixed(precision: Precision, device: torch.device) -> torch.autocast:
@@ -75,14 +62,3 @@ def arrays_of(module: nn.Module) -> Arrays:
 def loaded(module: Module, arrays: Arrays) -> Module:
     module.load_state_dict({key: torch.tensor(value) for key, value in arrays.items()})
     return module
-
-
-def read_state_dict(path: Path) -> Arrays:
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        return {key: value.detach().float().numpy() for key, value in state.items()}
-    except Exception as error:  # torch raises half a dozen unrelated types for a damaged file.
-        raise ModelError(
-            f"{path} is corrupt, or is not a plain state dict ({type(error).__name__}). "
-            "Replace the file, or name other `weights`."
-        ) from error

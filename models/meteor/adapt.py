@@ -14,11 +14,12 @@ from torch import Tensor
 
 from prestomap.models import tensor_file
 from prestomap.models.card import METEOR_ARCHITECTURE, Adaptation, ModelCard
+from prestomap.models.encoder import usable
 from prestomap.models.errors import ModelError
 from prestomap.models.meteor.network import SMALLEST_CHIP, Network, Parameters, network_input
 from prestomap.models.meteor.objective import stepped, turned
 from prestomap.models.meteor.weights import MeteorWeights
-from prestomap.models.modules import Precision, mixed, repeatable_convolutions, usable
+from prestomap.models.modules import Precision, mixed, repeatable_convolutions
 from prestomap.models.series import RADAR
 from prestomap.models.tensor_file import below, nest
 

@@ -11,7 +11,8 @@ import numpy as np
 from prestomap.models import tensor_file
 from prestomap.models.errors import ModelError
 from prestomap.models.meteor.network import BANDS, Network, band_spelling
-from prestomap.models.modules import arrays_of, loaded, read_state_dict, seeded
+from prestomap.models.modules import arrays_of, loaded, seeded
+from prestomap.models.state_dicts import read_state_dict
 
 STEP_SIZE = 0.32
 _FILTERS = ("layer1.0.conv1.weight", "layer1.0.downsample.0.weight")

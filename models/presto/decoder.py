@@ -4,16 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prestomap.models.presto.encoder import Block, Encoder, EncoderConfig, initialise
-from prestomap.models.presto.tokens import (
-    GROUPS,
-    LANDCOVER_GROUP,
-    LOCATION_GROUP,
-    TERRAIN_GROUP,
-    Inputs,
-    month_codes,
-    position_codes,
-)
+from prestomap.models.presto.config import GROUPS, LANDCOVER_GROUP, LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
+from prestomap.models.presto.encoder import Block, Encoder, initialise
+from prestomap.models.presto.tokens import Inputs, month_codes, position_codes
 from prestomap.models.series import MAX_STEPS, NO_LANDCOVER
 
 

@@ -1,31 +1,24 @@
-"""Run Presto over many pixels, spending nothing on the tokens that they lack."""
+"""Presto as an `Encoder`. It imports torch only when it has something to embed."""
 
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from prestomap.models.encoder import Encoder, Precision
+from prestomap.models.encoder import Encoder, Precision, usable
 from prestomap.models.errors import ModelError
-from prestomap.models.modules import choose_dtype, usable
-from prestomap.models.presto.kernel import Kernel
-from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights, resolve_weights
-from prestomap.models.series import Images, Samples, Series
+from prestomap.models.series import Images, Samples
 
-# On a CPU a batch should stay in cache. On a GPU it should fill the device.
-_TOKENS_PER_THREAD = 2048
-_TOKENS_PER_GPU = 262_144
-_PIXELS_PER_CPU = 8192
-_PIXELS_PER_GPU = 131_072
+if TYPE_CHECKING:
+    from prestomap.models.presto.embedder import Embedder
 
 
 class PrestoEncoder(Encoder):
-    """Presto as an `Encoder`. `weights` is "presto" for the published ones, or a file."""
+    """`weights` is "presto" for the published ones, or a file."""
 
     def __init__(
         self, weights: Weights | str | Path = "presto", precision: Precision = "auto", device: str = "cpu"
@@ -38,7 +31,9 @@ class PrestoEncoder(Encoder):
 
     @cached_property
     def embedder(self) -> "Embedder":
-        return Embedder(self.weights, self.precision, self.device)
+        from prestomap.models.presto.embedder import shared_embedder
+
+        return shared_embedder(self.weights, self.precision, self.device)
 
     def fingerprint(self) -> str:
         return self.weights.fingerprint()
@@ -76,46 +71,3 @@ def as_presto(encoder: Encoder) -> PrestoEncoder:
             "Use Presto, or another `head`."
         )
     return encoder
-
-
-class Embedder:
-    """Presto's network, built on a device for inference. A pixel's embedding does not depend on its batch mates."""
-
-    def __init__(
-        self, weights: Weights, precision: Precision = "auto", device: str = "cpu", fused: bool = True
-    ) -> None:
-        self.device = torch.device(device)
-        self.dtype = choose_dtype(precision, self.device)
-        self.encoder = weights.encoder().to(self.device).eval()
-        self.kernel = None
-        if fused and self.dtype == torch.bfloat16 and self.device.type == "cpu":
-            self.kernel = Kernel.of(self.encoder)
-        if self.kernel is None:
-            self.encoder.blocks.to(self.dtype)
-
-    @property
-    def runtime(self) -> str:
-        return f"{self.device.type}, {str(self.dtype).removeprefix('torch.')}, {self.kernel or 'torch'}"
-
-    @torch.inference_mode()
-    def __call__(self, series: Series) -> NDArray[np.float32]:
-        """(pixel, width) embeddings."""
-        embeddings = np.empty((len(series), self.encoder.config.width), np.float32)
-        at_once = _PIXELS_PER_GPU if self.device.type == "cuda" else _PIXELS_PER_CPU
-        encode = self.kernel or self._packed
-        for start in range(0, len(series), at_once):
-            rows = slice(start, start + at_once)
-            embeddings[rows] = encode(Inputs.of(series[rows], self.device)).cpu().numpy()
-        return embeddings
-
-    def _packed(self, inputs: Inputs) -> torch.Tensor:
-        """Pixels with equally many tokens share a batch, whichever tokens those are, so nothing is padded or masked."""
-        present = inputs.present()
-        counts = present.sum(1)
-        budget = _TOKENS_PER_GPU if self.device.type == "cuda" else _TOKENS_PER_THREAD * torch.get_num_threads()
-        embeddings = torch.empty(len(counts), self.encoder.config.width, device=self.device)
-        for count in counts.unique().tolist():
-            for pixels in (counts == count).nonzero()[:, 0].split(max(1, budget // count)):
-                slots = present[pixels].nonzero()[:, 1].view(len(pixels), count)
-                embeddings[pixels] = self.encoder(inputs.take(pixels), slots)
-        return embeddings

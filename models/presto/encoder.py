@@ -1,33 +1,12 @@
 """Presto's encoder (Tseng et al., arXiv 2304.14065). Parameters carry the names of the published weights."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prestomap.models.presto.tokens import (
-    GROUPS,
-    INPUTS,
-    LANDCOVER_GROUP,
-    LOCATION_GROUP,
-    TERRAIN_GROUP,
-    Inputs,
-    month_codes,
-    position_codes,
-    slot_layout,
-)
+from prestomap.models.presto.config import GROUPS, INPUTS, LANDCOVER_GROUP, LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
+from prestomap.models.presto.tokens import Inputs, month_codes, position_codes, slot_layout
 from prestomap.models.series import MAX_STEPS, NO_LANDCOVER
-
-
-@dataclass(frozen=True)
-class EncoderConfig:
-    """The encoder's size. The defaults are the published model's."""
-
-    width: int = 128
-    depth: int = 2
-    heads: int = 8
-    mlp_ratio: int = 4
 
 
 class Attention(nn.Module):
@@ -161,7 +140,9 @@ class Encoder(nn.Module):
 
         The blocks may be held in a narrower type than the rest; tokens and the final norm keep full precision.
         """
-        tokens = self.tokenise(inputs, slots).to(next(self.blocks.parameters()).dtype)
+        return self.of_tokens(self.tokenise(inputs, slots).to(next(self.blocks.parameters()).dtype))
+
+    def of_tokens(self, tokens: Tensor) -> Tensor:
         for number, block in enumerate(self.blocks, 1):
             tokens = block(tokens, pool=number == len(self.blocks))
         embedding: Tensor = self.norm(tokens.to(self.norm.weight.dtype))

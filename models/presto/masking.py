@@ -6,7 +6,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from prestomap.models.presto.tokens import LOCATION_GROUP, TERRAIN_GROUP, slot_layout
+from prestomap.models.presto.config import LOCATION_GROUP, TERRAIN_GROUP
+from prestomap.models.presto.tokens import slot_layout
 
 Strategy = Literal["tokens", "groups", "steps", "contiguous"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)

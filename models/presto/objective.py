@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prestomap.models.presto.config import GROUPS, LANDCOVER_GROUP, LOCATION_GROUP
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.tokens import GROUPS, LANDCOVER_GROUP, LOCATION_GROUP, Inputs, slot_layout
+from prestomap.models.presto.tokens import Inputs, slot_layout
 
 WINDOW = 12
 

@@ -1,4 +1,4 @@
-"""How Presto cuts a series into tokens: the groups, their normalisation and the fixed codes."""
+"""How Presto cuts a series into tokens, and their fixed codes."""
 
 from typing import NamedTuple
 
@@ -6,35 +6,8 @@ import torch
 from torch import Tensor
 
 from prestomap.models.modules import to_device
-from prestomap.models.series import CHANNELS, NO_LANDCOVER, OPTICAL, RADAR, TERRAIN, WEATHER, Series
-
-INPUTS = (*CHANNELS, "NDVI")
-
-# Names and order are those of the published weights: a group's place selects its learnt code.
-GROUPS = {
-    "S1": RADAR,
-    "S2_RGB": OPTICAL[:3],
-    "S2_Red_Edge": OPTICAL[3:6],
-    "S2_NIR_10m": ("B08",),
-    "S2_NIR_20m": ("B8A",),
-    "S2_SWIR": ("B11", "B12"),
-    "ERA5": WEATHER,
-    "SRTM": TERRAIN,
-    "NDVI": ("NDVI",),
-}
-TERRAIN_GROUP = list(GROUPS).index("SRTM")
-LANDCOVER_GROUP = len(GROUPS)
-LOCATION_GROUP = LANDCOVER_GROUP + 1
-
-# (centre, scale) of each channel that the model does not take as it is. The weights were trained with 272.15.
-NORMALISATION = {
-    "VV": (-25.0, 25.0),
-    "VH": (-25.0, 25.0),
-    "temperature_2m": (272.15, 35.0),
-    "total_precipitation": (0.0, 0.03),
-    "elevation": (0.0, 2000.0),
-    "slope": (0.0, 50.0),
-}
+from prestomap.models.presto.config import GROUPS, INPUTS, LOCATION_GROUP, NORMALISATION, TERRAIN_GROUP
+from prestomap.models.series import CHANNELS, NO_LANDCOVER, Series
 
 
 class Inputs(NamedTuple):

@@ -3,15 +3,18 @@
 import hashlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from prestomap.models import tensor_file
 from prestomap.models.downloads import Download
 from prestomap.models.errors import ModelError
-from prestomap.models.modules import arrays_of, loaded, read_state_dict, seeded
-from prestomap.models.presto.encoder import Encoder, EncoderConfig
-from prestomap.models.presto.tokens import NORMALISATION
+from prestomap.models.presto.config import NORMALISATION, EncoderConfig
+from prestomap.models.state_dicts import read_state_dict
+
+if TYPE_CHECKING:
+    from prestomap.models.presto.encoder import Encoder
 
 PUBLISHED = Download(
     name="presto/default_model.pt",
@@ -43,6 +46,9 @@ class Weights:
 
     @classmethod
     def untrained(cls, seed: int = 0, config: EncoderConfig | None = None) -> "Weights":
+        from prestomap.models.modules import arrays_of, seeded
+        from prestomap.models.presto.encoder import Encoder
+
         with seeded(seed):
             encoder = Encoder(config or EncoderConfig())
         return cls(encoder.config, arrays_of(encoder), trained=False)
@@ -70,7 +76,10 @@ class Weights:
     def save(self, path: Path) -> None:
         path.write_bytes(self.to_bytes())
 
-    def encoder(self) -> Encoder:
+    def encoder(self) -> "Encoder":
+        from prestomap.models.modules import loaded
+        from prestomap.models.presto.encoder import Encoder
+
         return loaded(Encoder(self.config), self.arrays)
 
     def fingerprint(self) -> str:
@@ -81,7 +90,7 @@ class Weights:
     def _checked(cls, config: EncoderConfig, arrays: tensor_file.Arrays, trained: bool, path: str) -> "Weights":
         learnt = {key.removeprefix("encoder."): value for key, value in arrays.items() if not key.endswith(_NOT_LEARNT)}
         of_encoder = {key: value for key, value in learnt.items() if not key.startswith("decoder.")}
-        expected = {key: tuple(value.shape) for key, value in Encoder(config).state_dict().items()}
+        expected = config.parameter_shapes()
         shapes = {key: value.shape for key, value in of_encoder.items()}
         for key in sorted(expected.keys() | shapes.keys()):
             if expected.get(key) != shapes.get(key):

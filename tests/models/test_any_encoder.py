@@ -9,7 +9,7 @@ import pytest
 from prestomap.models import Encoder, ModelError, NoEncoder, Predictor, Presto, fit_head, gaps, series_from_arrays
 from prestomap.models.heads.features import series_features
 from prestomap.models.heads.portions import Batch
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import Images, Series
 

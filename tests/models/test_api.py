@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 from prestomap.models import ModelError, Predictor, Presto, images_from_arrays, series_from_arrays, series_from_xarray
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS
 from tests.support.golden import golden_series

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from prestomap.models.errors import ModelError
-from prestomap.models.presto.embed import Embedder
+from prestomap.models.presto.embedder import Embedder
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series
 from tests.support.golden import golden_series, lowest_cosine
@@ -33,7 +33,7 @@ def test_missing_tokens_never_reach_the_blocks():
     series, _ = golden_series(12)
     values = np.full_like(series.values[:1], np.nan)
     values[0, :5, :2] = -12  # Five radar tokens, and the location.
-    embed, seen = Embedder(Weights.untrained(), "float32"), []
+    embed, seen = Embedder(Weights.untrained(), "float32", compiled=False), []
     embed.encoder.blocks[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0].shape))
     embed(Series(values, np.full((1, 12), 9), series.months[:1], series.latlon[:1]))
     assert seen == [torch.Size([1, 6, 128])]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from prestomap.models import ModelError, Predictor, Presto, gaps, series_from_arrays
 from prestomap.models.gap_plan import GapPlan
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from prestomap.models.modules import loaded
 from prestomap.models.presto import objective
+from prestomap.models.presto.config import LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.models.presto.masking import STRATEGIES, hide
-from prestomap.models.presto.tokens import LOCATION_GROUP, TERRAIN_GROUP, Inputs, slot_layout
+from prestomap.models.presto.tokens import Inputs, slot_layout
 from prestomap.models.presto.weights import Weights
 from tests.support.golden import GOLDEN, golden_series
 
