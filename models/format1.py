@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from prestomap.models import tensor_file
+from prestomap.models.heads.forest import leaf_arrays
+from prestomap.models.heads.growing import Leaves
 from prestomap.models.tensor_file import Arrays
 
 _MODELS = ("head", "adapted network")
@@ -29,7 +31,13 @@ def head_description(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def head_arrays(arrays: Arrays, description: dict[str, Any]) -> Arrays:
-    """Format 1 calibrates with one power for all classes, and no bias."""
+    """Format 1 has every output at every node of a forest. It calibrates all classes with one power, and no bias."""
+    arrays = dict(arrays)
+    for key in [key for key in arrays if key.endswith(".nodes")]:
+        forest = key.removesuffix(".nodes")
+        if f"{forest}.values" in arrays:
+            values = arrays.pop(f"{forest}.values")
+            arrays |= tensor_file.nest(forest, leaf_arrays([Leaves.of(values, arrays[key][:, 0])], values.shape[1]))
     power = description.get("power", 1)
     if power == 1:
         return arrays

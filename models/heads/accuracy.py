@@ -15,6 +15,7 @@ from prestomap.models.heads.features import Features
 from prestomap.models.heads.forest import TREES, Forest
 from prestomap.models.heads.out_of_fold import Fit, OutOfFold, Pooled
 from prestomap.models.heads.scores import intervals, scores, with_calibration
+from prestomap.models.heads.threads import side_by_side
 
 
 class Baseline(NamedTuple):
@@ -47,9 +48,11 @@ def raw_band_forest(fit: Fit, seed: int) -> Baseline:
     test_rows = fit.required_test().rows
     outputs = np.zeros_like(training.targets[test_rows])
     importances = []
-    for fold in fit.scored_folds:
-        train_rows = rows[fit.folds[rows] != fold]
-        forest = Forest.fit(examples.take(train_rows), TREES, seed, classic=True)
+
+    def forest_without(fold: int) -> Forest:
+        return Forest.fit(examples.take(rows[fit.folds[rows] != fold]), TREES, seed, classic=True)
+
+    for fold, forest in zip(fit.scored_folds, side_by_side(forest_without, fit.scored_folds), strict=True):
         in_fold = fit.folds[test_rows] == fold
         outputs[in_fold] = forest.predict(scaled[test_rows[in_fold]], training.task)
         importances.append(forest.importances)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import minimize
 from scipy.special import expit, log_softmax, logsumexp
 
 from prestomap.models.heads.estimators import ArrayRecord, Task, activate
@@ -83,8 +82,10 @@ def _likeliest(
     logits: NDArray[Any], targets: Features, weights: NDArray[Any], expected: NDArray[Any], most_power: float
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """The powers and biases under which the targets are likeliest."""
+    from scipy.optimize import minimize
 
     def loss(parameters: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+
         powers, biases = np.split(parameters, 2)
         log_probabilities = log_softmax(logits * powers + biases, axis=1)
         residuals = (np.exp(log_probabilities) - targets) * weights[:, None]
@@ -123,10 +124,13 @@ def matched_thresholds(task: Task, probabilities: Features, targets: Features, w
 
 def _boosts(probabilities: Features, targets: Features, weights: NDArray[Any]) -> NDArray[np.float64]:
     """What to add to each class's log probability. It is the dual of sharing the samples out at the least cost."""
+    from scipy.optimize import minimize
+
     log_probabilities = np.log(probabilities.astype(np.float64) + 1e-12)
     shares = weights @ targets
 
     def loss(boosts: NDArray[Any]) -> tuple[float, NDArray[Any]]:
+
         scores = (log_probabilities + boosts) / _SOFTNESS
         totals = logsumexp(scores, axis=1)
         predicted_shares = weights @ np.exp(scores - totals[:, None])

@@ -1,6 +1,5 @@
 """Scaling, linear models and nearest neighbours as plain arrays, so that they are stored without pickle."""
 
-import warnings
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prestomap.models.heads.features import Features
+from prestomap.models.heads.logistic import logistic
 
 Task = Literal["classification", "multilabel", "regression"]
 
@@ -17,8 +17,6 @@ REACH = 8.0
 NEIGHBOURS = 5
 _MOST_EXAMPLES = 5000
 _PIXELS_AT_ONCE = 512
-# The log odds of a class that has no example.
-_NEVER = -30
 
 
 @dataclass(frozen=True)
@@ -94,35 +92,15 @@ class Linear(ArrayRecord):
 
         if data.task == "multilabel":
             absent_or_present = [
-                _logistic(features, column.astype(int), 2, data.weights, penalty) for column in data.targets.T
+                logistic(features, column.astype(int), 2, data.weights, penalty) for column in data.targets.T
             ]
             table = np.hstack([np.diff(pair) for pair in absent_or_present])
         else:
-            table = _logistic(features, data.targets.argmax(1), data.targets.shape[1], data.weights, penalty)
+            table = logistic(features, data.targets.argmax(1), data.targets.shape[1], data.weights, penalty)
         return cls(table[:-1].astype(np.float32), table[-1].astype(np.float32))
 
     def predict(self, features: Features, task: Task) -> Features:
         return activate(features @ self.weight + self.bias, task)
-
-
-def _logistic(
-    features: NDArray[np.float64], labels: NDArray[Any], classes: int, weights: NDArray[np.float64], penalty: float
-) -> NDArray[np.float64]:
-    """(feature + 1, class): the coefficients of a logistic regression, then its intercepts."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
-
-    present = np.unique(labels)
-    table = np.zeros((features.shape[1] + 1, classes))
-    table[-1] = _NEVER
-    table[-1, present] = 0
-    if len(present) > 1:
-        with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
-            model = LogisticRegression(C=1 / penalty, max_iter=300).fit(features, labels, weights)
-        # Of two classes, scikit-learn keeps only the second's log odds.
-        fitted_classes = present[-len(model.coef_) :]
-        table[:, fitted_classes] = np.vstack([model.coef_.T, model.intercept_])
-    return table
 
 
 @dataclass(frozen=True)

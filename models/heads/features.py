@@ -8,6 +8,8 @@ from prestomap.models.series import OPTICAL, RADAR, TERRAIN, Images, Series
 Features = NDArray[np.float32]
 
 _MONTHLY = RADAR + OPTICAL
+# With NDVI.
+MONTHLY_FEATURES = len(_MONTHLY) + 1
 FEATURE_CHANNELS = _MONTHLY + TERRAIN
 
 
@@ -18,11 +20,11 @@ def series_features(series: Series) -> Features:
     kilometres, so on its own it would tell the head little but which labels are near.
     """
     pixels, steps, _ = series.values.shape
-    terrain_start = steps * (len(_MONTHLY) + 1)
+    terrain_start = steps * MONTHLY_FEATURES
     extra_start = terrain_start + len(TERRAIN)
     features = np.empty((extra_start + steps * len(series.extra), pixels), np.float32)
 
-    monthly = features[:terrain_start].reshape(steps, len(_MONTHLY) + 1, pixels)
+    monthly = features[:terrain_start].reshape(steps, MONTHLY_FEATURES, pixels)
     monthly[:, :-1] = series.values[..., : len(_MONTHLY)].transpose(1, 2, 0)
     monthly[:, -1] = series.ndvi().T
     bridge_gaps(monthly)

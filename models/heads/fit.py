@@ -16,7 +16,6 @@ from prestomap.models.heads.blocks import Blocks
 from prestomap.models.heads.conclusion import conclude
 from prestomap.models.heads.estimators import Task
 from prestomap.models.heads.features import FEATURE_CHANNELS, Features, sample_features
-from prestomap.models.heads.finetune import finetune
 from prestomap.models.heads.given import check_estimator
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.out_of_fold import Fit
@@ -85,6 +84,8 @@ def fit_head(
         embeddings = embed_samples(encoder, examples)
         training = TrainingSet(task, class_names, embeddings, sample_features(examples), targets, blocks, land)
         if head == "finetune":
+            from prestomap.models.heads.finetune import finetune
+
             fit = finetune(as_presto(encoder), series_of(examples), training, seed, assess)
         else:
             fit = learn(training, head, features, seed, assess)

@@ -17,7 +17,7 @@ from prestomap.models.heads.features import Features
 from prestomap.models.heads.forest import Forest
 from prestomap.models.heads.given import Given
 from prestomap.models.heads.uncertainty import Applicability, Interval
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.models.tensor_file import below, nest
 

@@ -74,10 +74,22 @@ class Batch:
 
     def outputs(self, head: Head, encoder: Encoder) -> Features:
         """(sample, output), and NaN for a sample that is in no portion."""
+        return self.outputs_from(head, self.embeddings_for(head, encoder))
+
+    def embeddings_for(self, head: Head, encoder: Encoder) -> Features:
+        """(sample, width), as the head sees each sample, and NaN for one that is in no portion."""
+        parts = [(portion.rows, self._portion_embeddings(portion, encoder)) for portion in self.portions(head)]
+        width = parts[0][1].shape[1] if parts else encoder.width
+        embeddings = np.full((len(self), width), np.nan, np.float32)
+        for rows, values in parts:
+            embeddings[rows] = values
+        return embeddings
+
+    def outputs_from(self, head: Head, embeddings: Features) -> Features:
+        """The `outputs`, for those embeddings or for a guess at them."""
         outputs = np.full((len(self), len(head.classes) or 1), np.nan, np.float32)
         for portion in self.portions(head):
-            embeddings = self._portion_embeddings(portion, encoder)
-            outputs[portion.rows] = portion.head.predict(embeddings, portion.features)
+            outputs[portion.rows] = portion.head.predict(embeddings[portion.rows], portion.features)
         return outputs
 
     def embeddings(self, encoder: Encoder) -> Features:

@@ -9,6 +9,7 @@ from prestomap.models.heads.features import sample_features
 from prestomap.models.heads.forest import Forest
 from prestomap.models.heads.out_of_fold import Fit
 from prestomap.models.heads.scores import scores
+from prestomap.models.heads.threads import side_by_side
 from prestomap.models.series import Samples, series_of
 
 # A shorter period is no season.
@@ -28,8 +29,7 @@ def scores_by_month(fit: Fit, samples: Samples, seed: int) -> tuple[Scores, ...]
     targets = training.targets[rows]
     weights = training.land_weights(rows[is_scored])
 
-    by_month = []
-    for months in range(1, series_of(samples).values.shape[1] + 1):
+    def scores_after(months: int) -> Scores:
         so_far = gaps.keep_only(chosen, np.ones((len(gaps.INPUTS), months, 1), bool))
         features = sample_features(so_far)
         examples = Examples(training.task, Scaler.of(features)(features), targets, training.weights()[rows])
@@ -38,5 +38,6 @@ def scores_by_month(fit: Fit, samples: Samples, seed: int) -> tuple[Scores, ...]
             forest = Forest.fit(examples.take(folds != fold), _TREES, seed)
             outputs[folds == fold] = forest.predict(examples.features[folds == fold], training.task)
         month_scores = scores(training.task, outputs[is_scored], targets[is_scored], training.classes, weights)
-        by_month.append(month_scores.replace(confusion=None))
-    return tuple(by_month)
+        return month_scores.replace(confusion=None)
+
+    return tuple(side_by_side(scores_after, range(1, series_of(samples).values.shape[1] + 1)))

@@ -16,6 +16,7 @@ from prestomap.models.heads.forest import TREES, Forest
 from prestomap.models.heads.given import Given, name_of
 from prestomap.models.heads.head import Estimator, Head, Member
 from prestomap.models.heads.out_of_fold import Fit, OutOfFold
+from prestomap.models.heads.threads import side_by_side
 from prestomap.models.heads.training import TrainingSet
 
 EstimatorKind = Literal["auto", "linear", "forest", "knn"]
@@ -191,7 +192,7 @@ class _CrossValidation:
 
     def predict(self) -> _Predictions:
         """Each learner's predictions for every fold, fitted on the others."""
-        return self._joined([self._predict_folds(fold) for fold in range(FOLDS)])
+        return self._joined(self._predict_each([(fold,) for fold in range(FOLDS)]))
 
     def predict_others(self, blend: _Blend, features: Features, folds: NDArray[np.intp]) -> Features:
         """For samples that have no part in the validation, each by the blend fitted without its fold."""
@@ -220,7 +221,8 @@ class _CrossValidation:
 
         A fit without two folds serves both as an inner fit, so ten fits do the work of twenty.
         """
-        by_pair = {pair: self._predict_folds(*pair) for pair in combinations(range(FOLDS), 2)}
+        pairs = list(combinations(range(FOLDS), 2))
+        by_pair = dict(zip(pairs, self._predict_each(pairs), strict=True))
         outputs = np.zeros_like(self.data.targets)
         for fold in range(FOLDS):
             inner = self._joined([of_pair for pair, of_pair in by_pair.items() if fold in pair])
@@ -228,6 +230,12 @@ class _CrossValidation:
             chosen = self.choose(inner, ~in_fold)
             outputs[in_fold] = _blended(predictions, chosen)[in_fold]
         return outputs
+
+    def _predict_each(self, left_out: Sequence[tuple[int, ...]]) -> list[_Predictions]:
+        """A user's own estimator may not be safe in threads."""
+        if any(learner.given is not None for learner in self.learners):
+            return [self._predict_folds(*folds) for folds in left_out]
+        return side_by_side(lambda folds: self._predict_folds(*folds), left_out)
 
     def _predict_folds(self, *folds: int) -> _Predictions:
         """Each learner's predictions for some folds, fitted on the others; zeros elsewhere."""

@@ -5,13 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 
 from prestomap.models.errors import ModelError
 from prestomap.models.heads.blocks import Blocks
 from prestomap.models.heads.conclusion import conclude
-from prestomap.models.heads.estimators import Examples
-from prestomap.models.heads.forest import Forest
+from prestomap.models.heads.estimators import Examples, Linear
+from prestomap.models.heads.forest import Forest, leaf_arrays
+from prestomap.models.heads.growing import Leaves
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.scores import intervals, scores
 from prestomap.models.heads.selection import learn
@@ -100,7 +102,13 @@ def test_a_feature_just_above_a_threshold_goes_right_though_they_are_equal_in_fl
     feature = np.float32(0.1)
     threshold = np.float64(feature) - 1e-12
     nodes = np.array([[1, 2, 0], [-1, -1, -2], [-1, -1, -2]], np.int32)
-    stump = Forest(np.array([3]), nodes, np.array([threshold, -2, -2]), np.float32([[0], [1], [2]]), np.ones(1))
+    stump = Forest(
+        np.array([3]),
+        nodes,
+        np.array([threshold, -2, -2]),
+        np.ones(1),
+        **leaf_arrays([Leaves.of(np.array([[0], [1], [2]]), nodes[:, 0])], 1),
+    )
     assert stump.predict(np.float32([[np.nextafter(feature, np.float32(0))], [feature]]), "regression").tolist() == [
         [1],
         [2],
@@ -195,3 +203,44 @@ def test_a_multi_label_class_with_one_field_is_not_held_against_the_others_eithe
     assert head.card.accuracy.scores.accuracy > 0.98
     fresh = fields_of([1, 1, 1], seed=1)
     assert (head.decide(head.predict(fresh.embeddings, fresh.series_features)) == fresh.targets).mean() > 0.98
+
+
+def test_a_forest_of_250_classes_is_small_and_predicts_as_scikit_learn_does():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(1, 250, 1500)
+    features = (rng.standard_normal((250, 20))[labels] + rng.standard_normal((1500, 20))).astype(np.float32)
+    forest = Forest.fit(Examples("classification", features, np.eye(250, dtype=np.float32)[labels], np.ones(1500)), 20)
+    theirs = ExtraTreesClassifier(20, min_samples_leaf=2, random_state=0).fit(features, labels)
+    found = forest.predict(features + 0.1, "classification")
+    np.testing.assert_allclose(found[:, theirs.classes_], theirs.predict_proba(features + 0.1), atol=1e-6)
+    assert not found[:, 0].any()
+    assert sum(array.nbytes for array in forest.arrays().values()) < 50 * len(forest.nodes)
+    with pytest.raises(ModelError, match="damaged"):
+        Forest(**forest.arrays() | {"value_outputs": forest.value_outputs + 1}).predict(features, "classification")
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+@pytest.mark.parametrize("penalty", [1, 100])
+def test_a_linear_head_is_scikit_learns_logistic_regression(classes, penalty):
+    rng = np.random.default_rng(0)
+    features = (rng.standard_normal((300, 6)) @ rng.standard_normal((6, 40)) + rng.random((300, 40))).astype(np.float32)
+    labels = (features[:, :classes] + rng.standard_normal((300, classes))).argmax(1)
+    weights = rng.uniform(0.2, 2, 300)
+    targets = np.eye(classes + 1, dtype=np.float32)[labels]
+    found = Linear.fit(Examples("classification", features, targets, weights), penalty).predict(
+        features, "classification"
+    )
+    theirs = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-9).fit(
+        np.float64(features), labels, weights
+    )
+    np.testing.assert_allclose(found[:, :-1], theirs.predict_proba(features), atol=0.01)
+    assert found[:, -1].max() < 1e-9
+
+
+def test_the_baseline_is_scikit_learns_random_forest():
+    data = problem("classification")
+    weights = np.random.default_rng(0).uniform(0.2, 2, 300)
+    forest = Forest.fit(Examples("classification", data.embeddings, data.targets, weights), 10, classic=True)
+    theirs = RandomForestClassifier(10, min_samples_leaf=2, random_state=0)
+    expected = theirs.fit(data.embeddings, data.targets.argmax(1), weights).predict_proba(data.embeddings + 0.1)
+    np.testing.assert_allclose(forest.predict(data.embeddings + 0.1, "classification"), expected, atol=1e-6)

@@ -8,7 +8,7 @@ from prestomap.models import ModelError, Presto, series_from_arrays
 from prestomap.models.heads.calibration import Calibration, matched_thresholds
 from prestomap.models.heads.decision import decide
 from prestomap.models.heads.targets import class_shares
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 
 SMALL = Presto(Weights.untrained(config=EncoderConfig(16, 1, 1)))

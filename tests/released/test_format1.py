@@ -13,7 +13,8 @@ import rasterio
 
 from prestomap import pipeline
 from prestomap.models import Adapted, Predictor, Presto, series_from_arrays, series_from_xarray, tensor_file
-from prestomap.models.fast.student import Student, student_inputs
+from prestomap.models.fast.inputs import student_inputs
+from prestomap.models.fast.student import Student
 from prestomap.models.heads.features import series_features
 from prestomap.models.presto.weights import Weights
 from tests.support.inline import after, killed_at
