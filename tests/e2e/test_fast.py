@@ -69,20 +69,17 @@ def test_a_rerun_distils_and_maps_nothing(both):
 
 
 @pytest.mark.slow
-def test_a_student_that_misses_every_audit_is_never_used(estate, both, monkeypatch):
+def test_a_student_that_misses_its_audit_is_never_used(estate, both, monkeypatch):
     def by_a_stricter_rule(self, steps, *arguments):
         """No sample can prove that every pixel agrees."""
-        attempts.append(steps[0].lesson.promise.risk)
         strict = [replace(step, lesson=replace(step.lesson, promise=Promise(1, 1000, 0.01))) for step in steps]
         return audit(self, strict, *arguments)
 
-    attempts = []
     folder = both[3].parent
     audit = distil._Sampler.audit
     monkeypatch.setattr(distil._Sampler, "audit", by_a_stricter_rule)
     settings = {"grid": {"tile": 128}, "maps": {"cover": estate.map()}, "inference": FAST | {"agreement": 0.97}}
     result = pipeline.map(estate.job(folder, **settings))
-    assert (len(attempts), sum(attempts)) == (3, pytest.approx(0.05))
     assert "so it is mapped exactly" in " ".join(result.warnings)
     maps = estate.read(folder / "out/maps.zarr")
     assert (maps.cover == both[0].cover).all()

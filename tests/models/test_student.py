@@ -2,11 +2,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 from scipy.stats import binomtest
 
 from prestomap.models.card import Audit, ClassAgreement
 from prestomap.models.fast import audit, tuning
-from prestomap.models.fast.student import Student
+from prestomap.models.fast.student import Examples, Guess, Student
 from prestomap.models.fast.tuning import Checked, Promise
 
 CLASSES = ("a", "b", "c", "rare")
@@ -35,13 +36,13 @@ def classes_of(student, pixels):
 
 @pytest.fixture(scope="module")
 def trusting():
-    return Student.distil("classification", 0, *sample(20_000, 0), "float32")
+    return Student.distil("classification", 0, Examples(*sample(20_000, 0)), "float32", steps=1200)
 
 
 @pytest.fixture(scope="module")
 def student(trusting):
     held_out = checked(trusting, 10_000, 1)
-    return tuning.guarding_rare_classes(tuning.tightened(trusting, held_out, PROMISE), held_out, PROMISE)
+    return audit.audited(tuning.with_strata(trusting, held_out.guess.outputs, PROMISE), held_out, CLASSES, PROMISE)
 
 
 def test_every_class_keeps_its_pixels_and_few_are_passed_on(trusting, student):
@@ -71,10 +72,12 @@ def test_the_audits_bound_is_clopper_and_pearsons_and_widens_for_clusters(trusti
     exact, fast = classes_of(trusting, pixels)
     same = exact == fast
     apart = audit.audit(trusting, pixels, CLASSES, PROMISE)
-    assert apart.lower_bound == pytest.approx(binomtest(same.sum(), 3000, alternative="greater").proportion_ci().low)
+    bounds = 1 + (np.bincount(exact) >= 1000).sum()
+    expected = binomtest(same.sum(), 3000, alternative="greater").proportion_ci(1 - 0.05 / bounds).low
+    assert apart.lower_bound == pytest.approx(expected)
     assert apart.classes["b"].agreement == pytest.approx(same[exact == 1].mean())
     clustered = replace(pixels, clusters=np.argsort(np.argsort(same)) // 30)
-    assert audit.audit(trusting, clustered, CLASSES, PROMISE).lower_bound < apart.lower_bound - 0.01
+    assert 1 - audit.audit(trusting, clustered, CLASSES, PROMISE).lower_bound > 2 * (1 - apart.lower_bound)
 
 
 def test_a_stratified_audit_sees_the_loss_of_a_rare_class_that_overall_agreement_hides(student):
@@ -102,3 +105,45 @@ def test_a_class_that_the_sample_can_judge_must_hold_by_itself():
     overall = Audit(target=0.99, lower_bound=0.995)
     assert not overall.replace(classes={"a": ClassAgreement(judged=True, lower_bound=0.98)}).holds
     assert overall.replace(classes={"a": ClassAgreement(judged=False, lower_bound=0.5)}).holds
+
+
+def noisy(count, seed):
+    """Three classes whose exact probabilities are calibrated, the true class, and a guess that is a little off."""
+    rng = np.random.default_rng(seed)
+    scores = 2 * rng.standard_normal((count, 3))
+    exact = softmax(scores, axis=1).astype(np.float32)
+    guessed = softmax(scores + 0.25 * rng.standard_normal((count, 3)), axis=1).astype(np.float32)
+    truth = (rng.random((count, 1)) > exact.cumsum(1)).sum(1)
+    risk = -np.diff(np.sort(guessed)[:, -2:])[:, 0]
+    return Checked(Guess(guessed, risk, np.ones(count, np.float32)), exact, np.ones(count), np.arange(count)), truth
+
+
+UNTIGHTENED = Student("classification", 0, {"thresholds": np.full(3, 1 / 3, np.float32)})
+
+
+def test_limits_that_an_audit_sets_on_its_own_sample_hold_on_other_pixels_and_spend_most_of_the_allowance():
+    land, _ = noisy(200_000, 0)
+    worst_classes = []
+    overall = []
+    for seed in range(1, 41):
+        student = audit.audited(UNTIGHTENED, noisy(30_000, seed)[0], CLASSES[:3], PROMISE)
+        assert student.audit.holds
+        exact, fast = classes_of(student, land)
+        worst_classes.append(min((fast == exact)[exact == code].mean() for code in range(3)))
+        overall.append((fast == exact).mean())
+    assert (np.array(worst_classes) < 0.99).sum() <= 2
+    assert np.mean(overall) < 0.994
+
+
+def test_a_student_whose_audit_still_holds_is_left_as_it_is():
+    pixels, _ = noisy(30_000, 1)
+    student = audit.audited(UNTIGHTENED, pixels, CLASSES[:3], PROMISE)
+    assert audit.audited(student, pixels, CLASSES[:3], PROMISE).fingerprint() == student.fingerprint()
+
+
+def test_the_expected_loss_of_accuracy_is_the_real_one_and_far_below_the_disagreement():
+    pixels, truth = noisy(1_000_000, 2)
+    found = audit.audit(UNTIGHTENED, pixels, CLASSES[:3], PROMISE)
+    exact, fast = classes_of(UNTIGHTENED, pixels)
+    assert found.accuracy_loss == pytest.approx((exact == truth).mean() - (fast == truth).mean(), abs=5e-4)
+    assert 0.002 < found.accuracy_loss < (1 - found.agreement) / 5

@@ -19,7 +19,7 @@ from prestomap.pipeline.methods.meteor import examples
 from prestomap.pipeline.methods.meteor.adapting import LEARNT, AdaptTask
 from prestomap.pipeline.methods.meteor.maps import ChipMap
 from prestomap.pipeline.methods.protocols import FittedMap, Method
-from prestomap.pipeline.runtime.run_tasks import Step, gather
+from prestomap.pipeline.runtime.run_tasks import Step, gather, has_gpu
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import read_file
 from prestomap.pipeline.storage.provenance import Provenance
@@ -143,7 +143,7 @@ class MeteorMethod(Method):
             source,
             Step("adapt", 1, "networks", quiet=True),
             [adapt],
-            gpu=run.cluster.gpu,
+            gpu=has_gpu(run),
         )
 
 

@@ -13,10 +13,11 @@ from prestomap.models.fast.tuning import Promise
 from prestomap.pipeline.cube import sampling
 from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import pixel_hash, random_pixels
+from prestomap.pipeline.grid import random_pixels
 from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.methods.pixel.lessons import AUDITS, AuditTask, DistilTask, LabelRequest, LabelTask, Lesson
+from prestomap.pipeline.methods.pixel.lessons import AuditTask, DistilTask, LabelRequest, LabelTask, Lesson
 from prestomap.pipeline.methods.pixel.maps import ExactMap, FastMap, HeadMap
+from prestomap.pipeline.methods.pixel.sizes import Sizes
 from prestomap.pipeline.methods.protocols import FittedMap
 from prestomap.pipeline.runtime.run_tasks import Step, gather
 from prestomap.pipeline.storage import names
@@ -26,11 +27,9 @@ from prestomap.pipeline.storage.records import SOLE, Records, TaskResults
 log = logging.getLogger(__name__)
 
 # Raised when students of an earlier release must be distilled again.
-_VERSION = 2
-# The chance that a promise is wrong. All the audits that a student may have share it.
+_VERSION = 3
+# The chance that a promise is wrong.
 _RISK = 0.05
-_VALIDATION_BLOCK = 32
-_LEAST_GAIN = 4
 # Where every tile would cost too much to read for a sample, it is drawn round this many places.
 _CLUSTERS = 1000
 _CLUSTER_REACH = 128
@@ -44,15 +43,14 @@ def in_fast_mode(cube: Cube, maps: Sequence[ExactMap]) -> Sequence[FittedMap]:
     run = cube.run
     settings = run.job.inference
     pixels = run.grid.pixels * cube.mask.share
-    train_size = settings.sample or int(np.clip(pixels / 50, 20_000, 100_000))
-    audit_size = int(max(min(train_size / 2, 12_000), 30 / (1 - settings.agreement), min(pixels / 1000, 60_000)))
-    if pixels < _LEAST_GAIN * (train_size + 2 * audit_size):
+    sizes = Sizes.of(pixels, settings)
+    if not sizes.is_worth_it(pixels):
         log.info("map: %.0f pixels are too few to gain from fast mode, so they are mapped exactly", pixels)
         return maps
-    promise = Promise(settings.agreement, audit_size, _RISK / AUDITS)
+    promise = Promise(settings.agreement, sizes.audit, _RISK)
     by_name = {fitted.product.name: fitted for fitted in maps}
-    lessons = {name: _lesson(fitted, train_size, promise, run.job) for name, fitted in by_name.items()}
-    students = _audited_students(_Sampler(cube, by_name, train_size, audit_size), lessons)
+    lessons = {name: _lesson(fitted, sizes, promise, run.job) for name, fitted in by_name.items()}
+    students = _audited_students(_Sampler(cube, by_name, sizes), lessons)
 
     ready: list[FittedMap] = []
     for name, fitted in by_name.items():
@@ -66,6 +64,10 @@ def in_fast_mode(cube: Cube, maps: Sequence[ExactMap]) -> Sequence[FittedMap]:
         audit = student.audit
         percentages = [100 * share for share in (audit.agreement, audit.lower_bound, audit.exact_share)]
         log.info("map: fast %s agrees with exact on %.2f%% (at least %.2f%%), and passes %.1f%% on", name, *percentages)
+        if audit.accuracy_loss is not None:
+            log.info(
+                "map: fast %s is expected to lose %.2f points of accuracy", name, 100 * max(0, audit.accuracy_loss)
+            )
         run.outcome("map").details.setdefault("fast", {})[name] = audit.to_json()
         ready.append(FastMap(fitted, student))
     return ready
@@ -96,19 +98,13 @@ def _audited_students(sampler: "_Sampler", lessons: Mapping[str, Lesson]) -> dic
         if lesson.name not in students:  # The sample had nothing to teach with, which is a result too.
             with due.pop(lesson.name).writing([SOLE]):
                 pass
-    for attempt in range(AUDITS):
-        # A new student's draws must not depend on the tiling, as the pixels' fingerprint does.
-        seed = [1 + attempt, 0 if untaught else int(pixels[:8], 16)]
-        students |= sampler.audit([AuditTask(lessons[name], students[name], attempt) for name in due], seed)
-        for name in list(due):
-            if students[name].settled:
-                due.pop(name).save(names.student(run.job.period, name), students[name].to_bytes())
-            else:
-                log.info("map: fast %s fell short in its audit, and will pass more pixels on", name)
+    for name, student in sampler.audit([AuditTask(lessons[name], students[name]) for name in due]).items():
+        students[name] = student
+        due[name].save(names.student(run.job.period, name), student.to_bytes())
     return students
 
 
-def _lesson(fitted: ExactMap, train_size: int, promise: Promise, job: Job) -> Lesson:
+def _lesson(fitted: ExactMap, sizes: Sizes, promise: Promise, job: Job) -> Lesson:
     product = fitted.product
     goal, tolerance = _goal(fitted, job)
     head = fitted.head if isinstance(fitted, HeadMap) else None
@@ -120,7 +116,9 @@ def _lesson(fitted: ExactMap, train_size: int, promise: Promise, job: Job) -> Le
         head.thresholds if head and head.classes else None,
         promise,
         job.inference.precision,
-        fingerprint(_VERSION, product.recipe, tolerance, promise.agreement, train_size),
+        job.period.months,
+        sizes.steps,
+        fingerprint(_VERSION, product.recipe, tolerance, promise.agreement, sizes.teaching),
     )
 
 
@@ -144,37 +142,33 @@ class _Sampler:
 
     cube: Cube
     maps: Mapping[str, ExactMap]
-    train_size: int
-    audit_size: int
+    sizes: Sizes
 
     @property
     def _is_clustered(self) -> bool:
         return self.cube.run.grid.pixels > (2**26 if self.cube.store else 2**22)
 
     def teach(self, lessons: Sequence[Lesson]) -> dict[str, Student]:
-        """Of the sample, whole blocks are kept for validation."""
         if not lessons:
             return {}
-        size = self.train_size + self.audit_size
-        pixels = self._draw(size, np.random.default_rng([0, 0]))
-        if self._is_clustered:
-            block = pixel_hash(pixels["cluster"].to_numpy(), pixels["cluster"].to_numpy())
-        else:
-            block = pixel_hash(*(pixels[["east", "north"]].to_numpy() // _VALIDATION_BLOCK).T)
-        pixels = pixels.assign(validation=block % 1000 < 1000 * self.audit_size / size, ticket=0.0)
+        pixels = self._draw(self.sizes.teaching, np.random.default_rng(0)).assign(ticket=0.0)
         return self._run("distil", pixels, self._request(lessons), [DistilTask(lesson) for lesson in lessons])
 
-    def audit(self, tasks: Sequence[AuditTask], seed: list[int]) -> dict[str, Student]:
-        """The students look at a larger sample. The exact maps label `audit_size` of it, and more in their strata."""
+    def audit(self, tasks: Sequence[AuditTask]) -> dict[str, Student]:
+        """The students look at a larger sample. The exact maps label the plain part of it, and more in their strata.
+
+        Every audit draws the same pixels, so that its finding changes only with them.
+        """
         if not tasks:
             return {}
-        stratified = [task.student for task in tasks if len(task.student.strata)]
-        room = self.cube.run.grid.pixels * self.cube.mask.share / self.audit_size / 2
-        density = float(np.clip(room, 1, _MOST_DENSITY)) if stratified else 1
-        rng = np.random.default_rng(seed)
-        pixels = self._draw(int(self.audit_size * density), rng)
+        has_strata = any(len(task.student.strata) for task in tasks)
+        room = self.cube.run.grid.pixels * self.cube.mask.share / self.sizes.audit / 2
+        density = float(np.clip(room, 1, _MOST_DENSITY)) if has_strata else 1
+        rng = np.random.default_rng(1)
+        pixels = self._draw(int(self.sizes.audit * density), rng)
         pixels = pixels.assign(ticket=rng.random(len(pixels)) * density)
-        request = replace(self._request([task.lesson for task in tasks]), stratified=stratified, most_density=density)
+        students = {task.lesson.name: task.student for task in tasks}
+        request = replace(self._request([task.lesson for task in tasks]), students=students, most_density=density)
         return self._run("audit", pixels, request, tasks)
 
     def _request(self, lessons: Sequence[Lesson]) -> LabelRequest:

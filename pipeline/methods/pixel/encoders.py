@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from prestomap.models.card import JobInputs
 from prestomap.models.encoder import Encoder, NoEncoder
+from prestomap.models.presto.config import INPUTS
 from prestomap.models.presto.embed import PrestoEncoder
-from prestomap.models.presto.tokens import INPUTS
 from prestomap.models.presto.weights import PUBLISHED, Weights
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.storage import names

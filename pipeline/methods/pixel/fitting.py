@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from prestomap.models import gaps
@@ -73,6 +72,7 @@ class FitTask(Task[Sequence[LocatedSeries], Fitted]):
     metres: int
     period: str
     settings: dict[str, Any]
+    on_gpu: bool = False
 
     @property
     def file(self) -> str:
@@ -147,7 +147,7 @@ class FitTask(Task[Sequence[LocatedSeries], Fitted]):
             raise JobError(f"maps.{self.name}: {error}") from None
 
     def _fit(self, labels: Labels, series: Series, plan: GapPlan) -> Head:
-        device = "cuda" if self.spec.head == "finetune" and torch.cuda.is_available() else "cpu"
+        device = "cuda" if self.on_gpu else "cpu"
         priors = priors_for(self.spec, self.labels.classes)
         if not isinstance(priors, str):  # A class may have lost all of its labels to cloud.
             priors = {name: share for name, share in priors.items() if name in labels.classes}

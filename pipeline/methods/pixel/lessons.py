@@ -1,7 +1,7 @@
 """What workers do for fast mode: label a sample with the exact model, teach a student on it, and audit that."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,44 +10,44 @@ import pandas as pd
 from prestomap.models.card import Audit
 from prestomap.models.encoder import Precision
 from prestomap.models.fast import audit, tuning
-from prestomap.models.fast.student import Goal, Student
+from prestomap.models.fast.student import Examples, Goal, Guess, Student
 from prestomap.models.fast.tuning import Checked, Promise
 from prestomap.models.heads.features import Features
 from prestomap.pipeline.cube.mask import MaskFiles
 from prestomap.pipeline.cube.sampling import TileSample
 from prestomap.pipeline.cube.series import CubeReader
-from prestomap.pipeline.methods.pixel.maps import ExactMap, inputs_of_students
+from prestomap.pipeline.methods.pixel.maps import ExactMap, FastMap, HeadMap, inputs_of_students
 from prestomap.pipeline.methods.protocols import Pixels
 from prestomap.pipeline.runtime.task import Task
-
-# The most that a student has before its map is made exactly.
-AUDITS = 3
 
 
 @dataclass(frozen=True)
 class LabelRequest:
-    """The maps to label with. A pixel is labelled if its `ticket` is below the density at which it is to be drawn.
+    """The maps to label with, and for an audit their `students`.
 
-    That is 1, or in a stratum of one of the `stratified` students up to `most_density`.
+    A pixel is labelled if its `ticket` is below the density at which it is to be drawn. That is 1, or in a student's
+    stratum up to `most_density`.
     """
 
     reader: CubeReader
     masks: MaskFiles
     maps: Sequence[ExactMap]
     precision: Precision
-    stratified: Sequence[Student] = ()
+    students: Mapping[str, Student] = field(default_factory=dict)
     most_density: float = 1
 
 
 class Labelled(NamedTuple):
-    """`table` has each pixel's `order` in the draw, `cluster` and `weight`; in teaching, also `validation`.
+    """`table` has each pixel's `order` in the draw, `cluster` and `weight`. The mappings are by map.
 
-    `exact` has the exact outputs of each map.
+    For teaching it has `inputs` and the heads' `embeddings`, and for an audit `guesses`.
     """
 
     table: pd.DataFrame
+    exact: Mapping[str, Features]
     inputs: Features
-    exact: dict[str, Features]
+    embeddings: Mapping[str, Features | None]
+    guesses: Mapping[str, Guess]
 
 
 @dataclass(frozen=True)
@@ -69,30 +69,29 @@ class LabelTask(Task[LabelRequest, Labelled | None]):
         pixels = Pixels(
             shared.reader, self.sample.source.tile, east, north, sampled.data.series(), sampled.data.descending
         )
-        inputs = inputs_of_students(pixels)
+        maps = {fitted.product.name: fitted.on(shared.precision, "cpu") for fitted in shared.maps}
+        guesses = {}
         density = np.ones(len(table))
-        for student in shared.stratified:
-            wanted = tuning.densities(student, student(inputs, shared.precision))
-            density = np.maximum(density, wanted.clip(max=shared.most_density))
+        for name, student in shared.students.items():
+            guesses[name] = FastMap(maps[name], student, shared.precision).guess(pixels)
+            density = np.maximum(density, tuning.densities(student, guesses[name]).clip(max=shared.most_density))
         is_chosen = (table["ticket"].to_numpy() < density) & (shared.reader.observed_months(pixels.series) > 0)
         if not is_chosen.any():
             return None
+
         chosen = pixels.only(is_chosen)
-        exact = {fitted.product.name: fitted.on(shared.precision, "cpu").outputs(chosen) for fitted in shared.maps}
-        return Labelled(table.assign(weight=1 / density)[is_chosen], inputs[is_chosen], exact)
-
-
-class _Examples(NamedTuple):
-    """The pixels that one map has, in the order of the draw. The table's index is the row in the arrays."""
-
-    table: pd.DataFrame
-    inputs: Features
-    exact: Features
+        table = table.assign(weight=1 / density)[is_chosen]
+        exact = {name: fitted.outputs(chosen) for name, fitted in maps.items()}
+        if guesses:
+            guesses = {name: Guess(*(part[is_chosen] for part in guess)) for name, guess in guesses.items()}
+            return Labelled(table, exact, np.empty((0, 0), np.float32), {}, guesses)
+        embeddings = {name: fitted.embeddings(chosen) for name, fitted in maps.items() if isinstance(fitted, HeadMap)}
+        return Labelled(table, exact, inputs_of_students(chosen), embeddings, {})
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """What one map's student is to learn, and to promise."""
+    """What one map's student is to learn, in so many `steps` of training, and to promise."""
 
     name: str
     goal: Goal
@@ -101,21 +100,28 @@ class Lesson:
     thresholds: Features | None
     promise: Promise
     precision: Precision
+    months: int
+    steps: int
     fingerprint: str
 
-    def examples(self, tiles: Sequence[Labelled | None]) -> _Examples | None:
-        parts = [tile for tile in tiles if tile]
-        if not parts:
-            return None
-        exact = np.vstack([part.exact[self.name] for part in parts])
-        table = pd.concat([part.table for part in parts], ignore_index=True)
-        table = table[np.isfinite(exact[:, 0])].sort_values("order")
-        return _Examples(table, np.vstack([part.inputs for part in parts]), exact) if len(table) else None
 
-    def checked(self, student: Student, examples: _Examples) -> Checked:
-        table = examples.table
-        guess = student(examples.inputs[table.index], self.precision)
-        return Checked(guess, examples.exact[table.index], table["weight"].to_numpy(), table["cluster"].to_numpy())
+class _Sample(NamedTuple):
+    """The pixels that one map has, in the order of the draw. The table's index is the row in the joined tiles."""
+
+    tiles: list[Labelled]
+    table: pd.DataFrame
+
+    @classmethod
+    def of(cls, name: str, labelled: Sequence[Labelled | None]) -> "_Sample | None":
+        tiles = [tile for tile in labelled if tile]
+        if not tiles:
+            return None
+        table = pd.concat([tile.table for tile in tiles], ignore_index=True)
+        is_mapped = np.concatenate([np.isfinite(tile.exact[name][:, 0]) for tile in tiles])
+        return cls(tiles, table[is_mapped].sort_values("order")) if is_mapped.any() else None
+
+    def joined(self, parts: Sequence[Features]) -> Features:
+        return np.asarray(np.concatenate(parts)[self.table.index])
 
 
 @dataclass(frozen=True)
@@ -126,44 +132,44 @@ class DistilTask(Task[Sequence[Labelled | None], Student | None]):
         return f"Teaching fast mode {self.lesson.name}"
 
     def run(self, shared: Sequence[Labelled | None]) -> Student | None:
-        """None if the sample has no pixels to learn from, or none to validate with."""
+        """None if the sample has no pixels to learn from."""
         lesson = self.lesson
-        examples = lesson.examples(shared)
-        if examples is None or examples.table["validation"].nunique() < 2:
+        sample = _Sample.of(lesson.name, shared)
+        if sample is None:
             return None
-        table, inputs, exact = examples
-        train = table.index[~table["validation"]]
-        student = Student.distil(
-            lesson.goal, lesson.tolerance, inputs[train], exact[train], lesson.precision, lesson.thresholds
+        embeddings = [part for tile in sample.tiles if (part := tile.embeddings.get(lesson.name)) is not None]
+        examples = Examples(
+            inputs=sample.joined([tile.inputs for tile in sample.tiles]),
+            exact=sample.joined([tile.exact[lesson.name] for tile in sample.tiles]),
+            embeddings=sample.joined(embeddings) if embeddings else None,
+            months=lesson.months if embeddings or lesson.goal == "embedding" else 0,
         )
-        validation = lesson.checked(student, examples._replace(table=table[table["validation"]]))
-        student = tuning.tightened(student, validation, lesson.promise)
-        student = tuning.guarding_rare_classes(student, validation, lesson.promise)
-        return replace(student, lesson_fingerprint=lesson.fingerprint)
+        student = Student.distil(
+            lesson.goal, lesson.tolerance, examples, lesson.precision, lesson.steps, lesson.thresholds
+        )
+        # Through the same head, its outputs are spread as the exact ones are.
+        outputs = examples.exact if student.is_for_a_head else student(examples.inputs, lesson.precision).outputs
+        return replace(tuning.with_strata(student, outputs, lesson.promise), lesson_fingerprint=lesson.fingerprint)
 
 
 @dataclass(frozen=True)
 class AuditTask(Task[Sequence[Labelled | None], Student]):
     lesson: Lesson
     student: Student
-    attempt: int
 
     def describe(self, result: str) -> str:
         return f"The audit of fast {self.lesson.name}"
 
     def run(self, shared: Sequence[Labelled | None]) -> Student:
-        """The student with its audit. One that falls short comes back stricter, and unsettled if audits remain.
-
-        Passing more pixels on can only raise agreement, so whatever the audit did show still holds.
-        """
         lesson = self.lesson
-        student = self.student
-        examples = lesson.examples(shared)
-        if examples is None:
-            return replace(student, audit=Audit(target=lesson.promise.agreement), settled=True)
-        sample = lesson.checked(student, examples)
-        finding = audit.audit(student, sample, lesson.classes, lesson.promise)
-        has_passed = finding.holds and finding.rare_classes_hold
-        if not has_passed:
-            student = tuning.tightened(student, sample, lesson.promise, strictness=2 ** (self.attempt + 1))
-        return replace(student, audit=finding, settled=has_passed or self.attempt + 1 == AUDITS)
+        sample = _Sample.of(lesson.name, shared)
+        if sample is None:
+            return replace(self.student, audit=Audit(target=lesson.promise.agreement))
+        guesses = [tile.guesses[lesson.name] for tile in sample.tiles]
+        checked = Checked(
+            Guess(*map(sample.joined, zip(*guesses, strict=True))),
+            sample.joined([tile.exact[lesson.name] for tile in sample.tiles]),
+            sample.table["weight"].to_numpy(),
+            sample.table["cluster"].to_numpy(),
+        )
+        return audit.audited(self.student, checked, lesson.classes, lesson.promise)

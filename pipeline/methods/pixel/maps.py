@@ -1,14 +1,15 @@
 """The maps that are made pixel by pixel: a head's, the embeddings, and either of those in fast mode."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from prestomap.models import gaps
 from prestomap.models.encoder import Encoder, Precision
-from prestomap.models.fast.student import Student, student_inputs
+from prestomap.models.fast.inputs import student_inputs
+from prestomap.models.fast.student import Guess, Student
 from prestomap.models.heads.features import Features
 from prestomap.models.heads.head import Head
 from prestomap.models.heads.portions import Batch, unlearnt
@@ -78,6 +79,15 @@ class HeadMap(FittedMap):
     def outputs(self, pixels: Pixels) -> Features:
         """(pixel, output), and NaN where the head would see nothing."""
         return batch_of(pixels, self.head.card.radar_directions).outputs(self.head, self.encoder)
+
+    def embeddings(self, pixels: Pixels) -> Features | None:
+        """Those that the outputs come from, if any."""
+        if not self.head.needs_encoder:
+            return None
+        return batch_of(pixels, self.head.card.radar_directions).embeddings_for(self.head, self.encoder)
+
+    def outputs_from(self, pixels: Pixels, embeddings: Features) -> Features:
+        return batch_of(pixels, self.head.card.radar_directions).outputs_from(self.head, embeddings)
 
     def values(self, outputs: Features, pixels: Pixels) -> Values:
         head = self.head
@@ -171,8 +181,12 @@ class FastMap(FittedMap):
     def on(self, precision: Precision, device: str) -> Self:
         return replace(self, exact=self.exact.on(precision, device), precision=precision, device=device)
 
+    def guess(self, pixels: Pixels) -> Guess:
+        head = partial(self.exact.outputs_from, pixels) if isinstance(self.exact, HeadMap) else None
+        return self.student(inputs_of_students(pixels), self.precision, self.device, head)
+
     def predict(self, pixels: Pixels) -> Values:
-        guess = self.student(inputs_of_students(pixels), self.precision, self.device)
+        guess = self.guess(pixels)
         outputs = guess.outputs
         passed_on = self.student.passes_on(guess)
         if passed_on.any():

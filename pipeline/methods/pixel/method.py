@@ -22,7 +22,6 @@ from prestomap.pipeline.methods.pixel.survey import survey_of
 from prestomap.pipeline.methods.protocols import FittedMap, Method, Origin
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.manifest import ModelFile
-from prestomap.pipeline.training.pretrain import pretrain
 
 
 class PixelMethod(Method):
@@ -58,7 +57,7 @@ class PixelMethod(Method):
 
     def fit(self, cube: Cube) -> Sequence[FittedMap]:
         run = cube.run
-        encoder = self.encoder or JobEncoder.of_presto(pretrain(cube))
+        encoder = self.encoder or _pretrained(cube)
         encoder.keep_in(run.output)
         run.encoder = encoder.file.fingerprint if encoder.file else None
         encoders = {name: encoder if self._needs_encoder(name) else NO_ENCODER for name in self._job.pixel_maps}
@@ -111,3 +110,9 @@ class PixelMethod(Method):
         model = ModelFile(fingerprint=head.card.fingerprint, file=names.head(self._job.period, name))
         smoothing = self._job.maps[name].smooth if head.classes else 0
         return HeadMap(name, head, encoder.encoder, Origin(model, encoder.file, smoothing, name in self._borrowed))
+
+
+def _pretrained(cube: Cube) -> JobEncoder:
+    from prestomap.pipeline.training.pretrain import pretrain
+
+    return JobEncoder.of_presto(pretrain(cube))
