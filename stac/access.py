@@ -37,6 +37,16 @@ class Location:
     url: str | None = field(default=None, repr=False)
     keys: s3.S3Keys | None = field(default=None, repr=False)
 
+    def cached_as(self, key: str) -> "Location":
+        """GDAL remembers a remote file's size, or a failure, and would answer every retry from memory.
+
+        A URL gets the key as its fragment, which GDAL's cache tells apart and no server is sent. Another path is never
+        cached, at the price of a second request for its size. That option takes only the handler's name.
+        """
+        if self.path.startswith("/vsicurl/"):
+            return replace(self, path=f"{self.path}#{key}")
+        return replace(self, options=self.options | {"CPL_VSIL_CURL_NON_CACHED": "/vsis3/"})
+
 
 def is_local(href: str) -> bool:
     return "://" not in href
@@ -51,10 +61,10 @@ def locate(asset: Asset, network: Network, refused: str | None = None) -> Locati
     if keys:
         keys = replace(keys, region=_regions.get(bucket, keys.region))
         path = f"/vsis3/{bucket}{key}"
-        return Location(path, _range_options(path, network) | keys.gdal_options(network), keys.url(bucket, key), keys)
+        return Location(path, _range_options(network) | keys.gdal_options(network), keys.url(bucket, key), keys)
     url = _url_without_keys(asset, network, refused)
     path = f"/vsicurl/{mirrored(url, network)}"
-    return Location(path, _range_options(path, network), url)
+    return Location(path, _range_options(network), url)
 
 
 def _bucket_and_key(href: str) -> tuple[str, str]:
@@ -133,7 +143,7 @@ def reads_at_once(asset: Asset, network: Network) -> int:
     return min(budget_for(mirrored(url, network), network).size, _REMOTE_READS)
 
 
-def _range_options(path: str, network: Network) -> dict[str, str]:
+def _range_options(network: Network) -> dict[str, str]:
     seconds = str(math.ceil(network.timeout))
     return _ONE_THREAD | {
         # One request for the header, then only the blocks that are wanted, neighbours merged, on one connection.
@@ -148,7 +158,4 @@ def _range_options(path: str, network: Network) -> dict[str, str]:
         "GDAL_HTTP_RETRY_CODES": "500,502,504",
         "GDAL_HTTP_MAX_RETRY": str(min(2, network.attempts - 1)),
         "GDAL_HTTP_RETRY_DELAY": str(network.backoff),
-        # GDAL would otherwise remember a failure, and answer every retry from memory. The value is a list of
-        # prefixes split at colons, so only the handler's name can be given.
-        "CPL_VSIL_CURL_NON_CACHED": path[: path.index("/", 1) + 1],
     }

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +30,17 @@ _NO_RASTER = "not recognized as"
 _FILE_LOCKS = [threading.Lock() for _ in range(1024)]
 
 
-def with_dataset(asset: Asset, network: Network, use: Callable[[rasterio.DatasetReader], T]) -> T:
-    """Open an asset and use it, again and again if need be. Failure is always an error, never missing data."""
+def with_dataset(
+    asset: Asset,
+    network: Network,
+    use: Callable[[rasterio.DatasetReader], T],
+    cache_keys: dict[str, str] | None = None,
+) -> T:
+    """Open an asset and use it, again and again if need be. Failure is always an error, never missing data.
+
+    Uses that share `cache_keys` let GDAL remember a file's size and header from one success to the next.
+    """
+    cache_keys = {} if cache_keys is None else cache_keys
     attempts = min(2, network.attempts) if is_local(asset.href) else network.attempts
     refused = None
     statuses: list[int | None] = []
@@ -39,10 +49,13 @@ def with_dataset(asset: Asset, network: Network, use: Callable[[rasterio.Dataset
         location = locate(asset, network, refused)
         budget = budget_for(mirrored(location.url, network), network) if location.url else None
         with _turn_at(asset.href, budget) if budget else nullcontext():
+            cache_key = cache_keys.pop(asset.href, None) or secrets.token_hex(8)
             try:
-                return _use_once(asset, location, use)
+                value = _use_once(asset, location.cached_as(cache_key), use)
+                cache_keys[asset.href] = cache_key
+                return value
             except RasterioError as error:
-                causes.append(redact(error.__cause__ or error))
+                causes.append(redact(error.__cause__ or error).replace(f"#{cache_key}", ""))
             except BadFileError as error:  # Once, it may be a header that was not fetched whole.
                 if attempt == attempts or str(error) in causes:
                     raise

@@ -9,7 +9,7 @@ import numpy as np
 from prestomap.stac.raster import PixelGrid, Pixels
 from prestomap.stac.sensor import CompositeRequest
 
-# Each cut has the blocks along it fetched twice, so a window is cut only for more scenes than a month usually has.
+# Each cut costs requests, so a window is cut only for more scenes than a month usually has.
 _SCENES_OF_A_WHOLE_WINDOW = 8
 _SMALLEST_SIDE = 512
 
@@ -39,7 +39,7 @@ def in_parts(
 
 def _part(request: CompositeRequest, rows: slice, columns: slice) -> CompositeRequest:
     whole = request.grid
-    grid = PixelGrid(whole.epsg, whole.x[columns], whole.y[rows], whole.resolution)
+    grid = PixelGrid(whole.epsg, whole.x[columns], whole.y[rows], whole.resolution).sharing(whole.shelf)
     halo = math.ceil(request.source.sensor.halo_metres / grid.resolution) + 1
     surroundings = grid.padded(halo).envelope()
     scenes = [scene for scene in request.scenes if scene.reach.intersects(surroundings)]

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from rasterio.enums import MaskFlags
 
 from prestomap.stac import footprint
+from prestomap.stac.blocks import Shelf, Spans, read_blocks
+from prestomap.stac.blocks import Window as Window
 from prestomap.stac.opening import with_dataset
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
@@ -25,8 +27,6 @@ from prestomap.stac.settings import Network
 Pixels = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Coordinates = tuple[NDArray[np.float64], NDArray[np.float64]]
-# (first, end) of the rows, and of the columns.
-Window = tuple[tuple[int, int], tuple[int, int]]
 
 # In metres. Every other resolution is a multiple of it.
 FINEST_RESOLUTION = 10
@@ -38,6 +38,8 @@ _METRES_PER_DEGREE = 111_320
 # Two files cover the same ground if their edges differ by less than this share of their size.
 _SAME_GROUND = 0.1
 _SAMPLE_SIDE = 128
+# Which parts of a grid are wanted is told by squares of this side.
+_SQUARE = 64
 
 
 @lru_cache(maxsize=256)
@@ -91,11 +93,38 @@ class Lookup(NamedTuple):
         """Whether the file's axes are the grid's, so that `rows` is (y, 1) and `columns` is (1, x)."""
         return _are_separable(self.rows, self.columns)
 
+    def spans(self, squares: "Squares") -> Spans:
+        """What some squares of the grid cover in the file, by their corners. A pixel more allows for a curve."""
+        margin = 0 if self.is_aligned else 1
+        shape = np.broadcast_shapes(self.rows.shape, self.columns.shape)
+        limits = []
+        for indices, (first, _) in zip((self.rows, self.columns), self.window, strict=True):
+            in_file = np.broadcast_to(indices, shape)[squares.corner_rows, squares.corner_columns] + first - 1
+            limits += [in_file.min(0) - margin, in_file.max(0) + margin]
+        return Spans(*limits)
+
+
+class Squares(NamedTuple):
+    """Parts of a grid, by the (4, square) rows and columns of their corners."""
+
+    corner_rows: NDArray[np.intp]
+    corner_columns: NDArray[np.intp]
+
+    @classmethod
+    def holding(cls, mask: Mask) -> "Squares":
+        height, width = mask.shape
+        by_band = np.array([mask[top : top + _SQUARE].any(0) for top in range(0, height, _SQUARE)])
+        top, left = np.array(np.logical_or.reduceat(by_band, np.arange(0, width, _SQUARE), 1).nonzero()) * _SQUARE
+        bottom = np.minimum(top + _SQUARE, height) - 1
+        right = np.minimum(left + _SQUARE, width) - 1
+        return cls(np.array([top, top, bottom, bottom]), np.array([left, right, left, right]))
+
 
 class PixelGrid:
     """The pixel centres to read values at: every pair of `x` (columns) and `y` (rows) in one CRS.
 
     `resolution` is the side of a pixel in metres. It means nothing for a grid of weather cells, which is in degrees.
+    Grids that are read one after another, eastwards and southwards, can share a `shelf`.
     """
 
     def __init__(
@@ -106,6 +135,7 @@ class PixelGrid:
         self.y = y
         self.resolution = resolution
         self.shape = (len(y), len(x))
+        self.shelf: Shelf | None = None
         self._centres: dict[int | str, Coordinates] = {epsg: (x[None, :], y[:, None])}
         self._lookups: dict[tuple[Any, ...], Lookup] = {}
         self._finest: PixelGrid | None = None
@@ -148,14 +178,19 @@ class PixelGrid:
         with self._lock:
             if self._finest is None:
                 shape = (len(self.y) * self.factor, len(self.x) * self.factor)
-                self._finest = PixelGrid.from_corner(self.epsg, self.left, self.top, shape, FINEST_RESOLUTION)
+                self._finest = PixelGrid.from_corner(self.epsg, self.left, self.top, shape).sharing(self.shelf)
             return self._finest
 
     def padded(self, pixels: int) -> "PixelGrid":
         """The grid with so many more pixels on every side."""
         margin = pixels * self.resolution
         shape = (len(self.y) + 2 * pixels, len(self.x) + 2 * pixels)
-        return PixelGrid.from_corner(self.epsg, self.left - margin, self.top + margin, shape, self.resolution)
+        padded = PixelGrid.from_corner(self.epsg, self.left - margin, self.top + margin, shape, self.resolution)
+        return padded.sharing(self.shelf)
+
+    def sharing(self, shelf: Shelf | None) -> "PixelGrid":
+        self.shelf = shelf
+        return self
 
     def centres(self, crs: int | str) -> Coordinates:
         """x and y in another CRS, as arrays that broadcast to `shape`."""
@@ -225,14 +260,26 @@ class RawWindow(NamedTuple):
         return self._replace(valid=valid)
 
 
-def read_native(asset: Asset, grid: PixelGrid, network: Network) -> tuple[RawWindow, Lookup]:
-    """The file's pixels under the grid, at the file's resolution."""
+def read_native(
+    asset: Asset, grid: PixelGrid, network: Network, wanted: Squares | None = None
+) -> tuple[RawWindow, Lookup]:
+    """The file's pixels under the grid, at its own resolution. Any that are not `wanted` may be left invalid."""
+    shelf = grid.shelf
 
-    def read(dataset: rasterio.DatasetReader) -> tuple[RawWindow, Lookup]:
+    def read(dataset: rasterio.DatasetReader) -> tuple[RawWindow, Lookup, dict[Window, NDArray[Any]]]:
         lookup = grid.lookup(dataset)
-        return read_window(dataset, asset, lookup.window), lookup
+        if _is_empty(lookup.window):
+            return read_window(dataset, asset, lookup.window), lookup, {}
+        blocks = read_blocks(dataset, asset, lookup.window, lookup.spans(wanted) if wanted else None, shelf)
+        raw = _raw_window(dataset, asset, lookup.window, blocks.stored)
+        for part in blocks.skipped:
+            raw.valid[part] = False
+        return raw, lookup, blocks.fresh
 
-    return with_dataset(asset, network, read)
+    raw, lookup, fresh = with_dataset(asset, network, read, shelf.cache_keys if shelf else None)
+    if shelf:  # Only now is it known that GDAL met no error.
+        shelf.after_reading(asset, lookup.window, fresh)
+    return raw, lookup
 
 
 def read_sample(asset: Asset, network: Network) -> RawWindow:
@@ -292,14 +339,19 @@ def read_window(
     dataset: rasterio.DatasetReader, asset: Asset, window: Window, out_shape: tuple[int, int] | None = None
 ) -> RawWindow:
     """A window that lies within the file, and may be empty."""
-    index = asset.band - 1
-    shape = [end - first for first, end in window]
-    is_empty = 0 in shape
-    if is_empty:
-        stored = np.zeros(shape, dataset.dtypes[index])
+    if _is_empty(window):
+        stored = np.zeros([end - first for first, end in window], dataset.dtypes[asset.band - 1])
     else:
         stored = dataset.read(asset.band, window=window, out_shape=out_shape)
+    return _raw_window(dataset, asset, window, stored)
 
+
+def _is_empty(window: Window) -> bool:
+    return any(first == end for first, end in window)
+
+
+def _raw_window(dataset: rasterio.DatasetReader, asset: Asset, window: Window, stored: NDArray[Any]) -> RawWindow:
+    index = asset.band - 1
     valid = np.isfinite(stored)
     for nodata in {asset.nodata, dataset.nodatavals[index]}:
         if nodata is None:
@@ -307,8 +359,8 @@ def read_window(
         # A float would make numpy convert the whole window.
         is_whole = stored.dtype.kind in "iu" and float(nodata).is_integer()
         valid &= stored != (int(nodata) if is_whole else nodata)
-    if not is_empty and MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
-        valid &= dataset.read_masks(asset.band, window=window, out_shape=out_shape) > 0
+    if stored.size and MaskFlags.per_dataset in dataset.mask_flag_enums[index]:
+        valid &= dataset.read_masks(asset.band, window=window, out_shape=stored.shape) > 0
 
     scale = dataset.scales[index] if asset.scale is None else asset.scale
     offset = dataset.offsets[index] if asset.offset is None else asset.offset

@@ -12,6 +12,7 @@ from prestomap.pipeline.grid import Box, ClippedTile, Index, Tile
 from prestomap.pipeline.storage.layers import TIME, Layer, Product, class_attributes
 from prestomap.pipeline.storage.provenance import Provenance
 from prestomap.stac import dropping
+from prestomap.stac.blocks import Shelf
 from prestomap.stac.dropping import Composited
 from prestomap.stac.errors import ReadError
 from prestomap.stac.months import Month
@@ -73,9 +74,9 @@ class Composite:
     def __str__(self) -> str:
         return f"{self.tile} {self.sensor.name}" + (f" {self.month}" if self.month else "")
 
-    def read(self, box: Box, network: Network) -> Composited:
+    def read(self, box: Box, network: Network, shelf: Shelf | None = None) -> Composited:
         """(y, x) in physical units."""
-        grid = box.pixel_grid(self.tile.zone)
+        grid = box.pixel_grid(self.tile.zone).sharing(shelf)
         masks = direction_masks(self.directions, grid)
         return dropping.composite(CompositeRequest(self.source, self.scenes, self.month, grid, network, masks))
 
@@ -106,7 +107,9 @@ def _starvation(dropped: Mapping[str, ReadError]) -> ReadError:
     return type(first)(f"{first}. Too few other scenes of the month cover its place", first.status, first.scene)
 
 
-def make_together(composites: Sequence[Composite], network: Network) -> Iterator[Made | ReadError]:
+def make_together(
+    composites: Sequence[Composite], network: Network, shelf: Shelf | None = None
+) -> Iterator[Made | ReadError]:
     """Whole tiles, for neighbouring composites of one sensor and month. One that has lost too much gives an error.
 
     They are read as one window, so that a scene's blocks are fetched and decoded once, not once for every tile.
@@ -121,7 +124,7 @@ def make_together(composites: Sequence[Composite], network: Network) -> Iterator
         # A tile that is far from a square's hole does not have it, so those that do come last.
         directions = dict(sorted(choices, key=lambda item: item[1].hole is not None))
         merged = replace(composites[0], scenes=tuple(scenes.values()), directions=directions)
-        composited = merged.read(window, network)
+        composited = merged.read(window, network, shelf)
     for composite, mask, box in zip(composites, masks, boxes, strict=True):
         packed = {layer.name: layer.blank(*mask.shape) for layer in layers}
         if box is None:

@@ -10,7 +10,7 @@ from itertools import groupby
 from prestomap.pipeline.cube import growth, retention
 from prestomap.pipeline.cube.composite import Composite, product_of
 from prestomap.pipeline.cube.dropped import DroppedScene, DroppedScenes
-from prestomap.pipeline.cube.ingest import CompositeTask
+from prestomap.pipeline.cube.ingest import CompositeTask, in_bundles
 from prestomap.pipeline.cube.keeping import KeptMonths
 from prestomap.pipeline.cube.mask import NO_MASK, Mask, make_mask
 from prestomap.pipeline.cube.scene_index import SceneIndex
@@ -220,7 +220,7 @@ class Cube:
     def _composite(self, store: Store, mask: Mask, only: Collection[Tile] | None) -> None:
         tiles = sum(map(mask.keeps, self.run.grid.each_tile() if only is None else only))
         total = tiles * self.scenes.composites_per_tile
-        step = Step("cube", total, "composites", "cube", may_fail=True, cpus=self.scenes.cpus)
+        step = Step("cube", total, "composites", "cube", may_fail=True, cpus=self.scenes.cpus, is_thread_safe=True)
 
         def note_gone(task: CompositeTask, gone: list[str]) -> None:
             if gone:
@@ -231,6 +231,7 @@ class Cube:
             step,
             self._tasks(store, mask, only),
             self.run.job.network,
+            regroup=in_bundles,
             collect=note_gone,
             before_first=lambda: store.change(complete=False),
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import Zone
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.runtime.upkeep import delete_discarded
 from prestomap.pipeline.storage.arrays import WEATHER_GROUP, ZoneArrays
@@ -55,7 +55,7 @@ def with_room_for(run: Run, products: Sequence[Product], weather: Product | None
         return store
     draft = versions.draft(wanted.changed(complete=False))
     tasks = list(_renumber_tasks(store, draft))
-    run_tasks(run, Step("grow", len(tasks), "months", quiet=True, is_light=True), tasks)
+    run_tasks(run, Step("grow", len(tasks), "months", quiet=True, work=Work.FILES), tasks)
     published = versions.publish(draft, earlier="discarded")
     delete_discarded(run, versions)
     return published

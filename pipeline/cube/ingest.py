@@ -1,19 +1,23 @@
-"""What a worker does for the cube: composite one sensor and month for a sheet, and write its shards."""
+"""What a worker does for the cube: composite one sensor and month for a few sheets, and write their shards."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from time import monotonic
 
 from prestomap.pipeline.cube import keeping
-from prestomap.pipeline.cube.composite import Composite, Made, Packed, make_together, product_of
+from prestomap.pipeline.cube.composite import Composite, Made, Packed, product_of
 from prestomap.pipeline.cube.dropped import DroppedScenes
+from prestomap.pipeline.cube.strips import Outcome, make_in_strips
 from prestomap.pipeline.grid import Tile
-from prestomap.pipeline.runtime.task import Task
+from prestomap.pipeline.runtime.task import Bundle, Failures, Task
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
 from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.records import Writer
+from prestomap.stac.blocks import Shelf
 from prestomap.stac.errors import ReadError
 from prestomap.stac.settings import Network
 
@@ -30,6 +34,10 @@ class CompositeTask(Task[Network, list[str]]):
     def first(self) -> Composite:
         return next(iter(self.composites.values()))
 
+    @property
+    def sheet(self) -> Tile:
+        return self.first.tile.sheet()
+
     def describe(self, result: str) -> str:
         return str(self.composites[result])
 
@@ -40,31 +48,33 @@ class CompositeTask(Task[Network, list[str]]):
         return self.composites[result].tile
 
     def run(self, shared: Network) -> list[str]:
-        began = monotonic()
-        results = self.recorded
-        results.reread()  # An earlier attempt may have got part of the way.
-        windows = defaultdict(list)
-        for name in results.stale():
-            composite = self.composites[name]
-            windows[composite.tile.enclosing(composite.sensor.window_pixels)].append(composite)
+        [(_, gone)] = SheetBundle([self]).run(shared)
+        return gone
 
+    def due(self) -> list[Composite]:
+        self.recorded.reread()  # An earlier attempt may have got part of the way.
+        return [self.composites[name] for name in self.recorded.stale()]
+
+    def finish(self, outcomes: Mapping[Tile, Outcome], began: float) -> list[str]:
+        """Write its own among the outcomes."""
         made: dict[str, Made] = {}
         gone = []
-        for composites in windows.values():
-            for composite, outcome in _made(composites, shared):
-                name = composite.tile.name
-                kept_for = self._keep_stored(composite, outcome)
-                if kept_for:
-                    gone += kept_for
-                elif isinstance(outcome, ReadError):
-                    results.failures[name] = outcome
-                else:
-                    made[name] = outcome
+        for name, composite in self.composites.items():
+            outcome = outcomes.get(composite.tile)
+            if outcome is None:
+                continue
+            kept_for = self._keep_stored(composite, outcome)
+            if kept_for:
+                gone += kept_for
+            elif isinstance(outcome, ReadError):
+                self.recorded.failures[name] = outcome
+            else:
+                made[name] = outcome
         if made or gone:
             self._write(made, began)
         return gone
 
-    def _keep_stored(self, composite: Composite, outcome: Made | ReadError) -> list[str]:
+    def _keep_stored(self, composite: Composite, outcome: Outcome) -> list[str]:
         """The ids of the scenes, if any, whose loss lets what the cube has stand."""
         entry = self.recorded.record.entries.get(composite.tile.name)
         if isinstance(outcome, ReadError):
@@ -102,14 +112,30 @@ class CompositeTask(Task[Network, list[str]]):
         self.arrays.write(writer, layer, shard, numbers, tiles.keys())
 
 
-def _made(composites: Sequence[Composite], network: Network) -> Iterator[tuple[Composite, Made | ReadError]]:
-    """A scene that stays unreadable fails every tile that has it. Trying each alone would only add to the load."""
-    try:
-        yield from zip(composites, list(make_together(composites, network)), strict=True)
-    except ReadError as error:
-        others = [composite for composite in composites if error.scene not in (scene.id for scene in composite.scenes)]
-        if len(others) == len(composites):
-            others = []
-        yield from ((composite, error) for composite in composites if composite not in others)
-        if others:
-            yield from _made(others, network)
+@dataclass(frozen=True)
+class SheetBundle(Bundle[Network]):
+    """Neighbouring sheets of one sensor and month. A scene's blocks along their common edges are fetched once."""
+
+    members: Sequence[CompositeTask]
+
+    def run(self, shared: Network) -> list[tuple[Failures, list[str]]]:
+        gone: dict[Tile, list[str]] = {}
+        with closing(Shelf()) as shelf:
+            for row in sorted({task.sheet.row for task in self.members}, reverse=True):
+                gone |= self._make_row([task for task in self.members if task.sheet.row == row], shared, shelf)
+        return [(task.recorded.failures, gone[task.sheet]) for task in self.members]
+
+    @staticmethod
+    def _make_row(tasks: Sequence[CompositeTask], network: Network, shelf: Shelf) -> dict[Tile, list[str]]:
+        began = monotonic()
+        outcomes = make_in_strips([composite for task in tasks for composite in task.due()], network, shelf)
+        return {task.sheet: task.finish(outcomes, began) for task in tasks}
+
+
+def in_bundles(tasks: Iterator[CompositeTask]) -> Iterator[SheetBundle]:
+    """Of tasks that come in the order of a block's tiles."""
+    for _, nearby in groupby(tasks, lambda task: task.first.tile.spread()):
+        by_composite = defaultdict(list)
+        for task in nearby:
+            by_composite[task.first.sensor.name, task.first.month].append(task)
+        yield from map(SheetBundle, by_composite.values())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prestomap.models import tensor_file
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, Series
-from prestomap.pipeline.cube.composite import Composite, Packed
+from prestomap.pipeline.cube.composite import Composite, Made, Packed
 from prestomap.pipeline.cube.directions import Directions, is_descending
 from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.cube.weather import read_weather
@@ -113,6 +113,15 @@ class CubeReader:
             return self._with_weather(zone, east, north, self.months, self.stored(zone, east, north, self.months))
         parts = [self._from_scenes(composite, east, north) for composite in source.composites]
         return self.assemble(zone, east, north, self.months, parts)
+
+    def of_made(self, source: TileSource, made: Sequence[Made], east: Index, north: Index) -> PackedSeries:
+        """Some pixels of a tile, from the whole of each of its composites."""
+        tile = source.tile
+        parts = []
+        for composite, (packed, dropped) in zip(source.composites or (), made, strict=True):
+            DroppedScenes(self.output).note(composite, dropped)
+            parts.append({name: tile.box.pick(numbers, east, north) for name, numbers in packed.items()})
+        return self.assemble(tile.zone, east, north, self.months, parts)
 
     def _from_scenes(self, composite: Composite, east: Index, north: Index) -> Packed:
         made = composite.at(east, north, self.network)

@@ -17,7 +17,7 @@ from prestomap.pipeline.cube.scene_index import Listing, SceneIndex
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Zone
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.arrays import ZoneArrays, weather_file, weather_sharding
@@ -330,5 +330,5 @@ class Weather:
                     results = store.records.expect(_copy_key(zone, product.name, month), wanted)
                     tasks.append(_CopyTask(month, arrays, arrays.layout.weather, results=results))
         run_tasks(
-            self._run, Step("weather in the cube", len(tasks), "months", quiet=True, is_light=True), tasks, product
+            self._run, Step("weather in the cube", len(tasks), "months", quiet=True, work=Work.FILES), tasks, product
         )

@@ -14,6 +14,7 @@ from prestomap.stac.raster import PixelGrid
 
 _SHEET_PIXELS = 2048
 _MOST_TILES_ACROSS_SHEET = 8
+SHEETS_ACROSS_SPREAD = 2
 
 
 def tiles_across_sheet(size: int, pixels: int = _SHEET_PIXELS) -> int:
@@ -61,6 +62,16 @@ class Tile:
     def sheet(self) -> "Tile":
         """The sheet that it lies in, as one large tile."""
         return self.enclosing(_SHEET_PIXELS)
+
+    def spread(self) -> "Tile":
+        """The fixed square of four sheets that it lies in, which are read together."""
+        sheet = self.sheet()
+        return Tile(
+            self.zone,
+            sheet.column // SHEETS_ACROSS_SPREAD,
+            sheet.row // SHEETS_ACROSS_SPREAD,
+            SHEETS_ACROSS_SPREAD * sheet.size,
+        )
 
     def enclosing(self, pixels: int) -> "Tile":
         """The fixed square of whole tiles, about so many pixels across, that it lies in."""

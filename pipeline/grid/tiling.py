@@ -13,7 +13,7 @@ import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
-from prestomap.pipeline.grid.tiles import ClippedTile, Extent, Tile, tiles_across_sheet
+from prestomap.pipeline.grid.tiles import SHEETS_ACROSS_SPREAD, ClippedTile, Extent, Tile, tiles_across_sheet
 from prestomap.pipeline.grid.zones import DEFAULT_METRES, Index, Zone, locate, pixel_hectares
 from prestomap.stac import footprint
 
@@ -28,7 +28,7 @@ class Block:
     """The region's tiles within a fixed square of whole sheets, up to 400 km across. Searches go block by block.
 
     Attributes:
-        tiles: (tile, 3), sheet by sheet: column, row, and 1 for a tile that lies wholly in the region.
+        tiles: (tile, 3), spread by spread and sheet by sheet: column, row, and 1 for one wholly in the region.
         region: The region within and around those tiles, in longitude and latitude.
     """
 
@@ -199,4 +199,5 @@ def _touched_tiles(shape: shapely.Geometry, zone: Zone, size: int, columns: Inde
     tiles = np.column_stack([columns.ravel(), rows.ravel(), shapely.contains(shape, centres)])
     tiles = tiles[shapely.intersects(shape, centres)].astype(np.int32)
     sheets = tiles[:, :2] // tiles_across_sheet(size)
-    return np.asarray(tiles[np.lexsort((sheets[:, 0], -sheets[:, 1]))])
+    spreads = sheets // SHEETS_ACROSS_SPREAD
+    return np.asarray(tiles[np.lexsort((sheets[:, 0], -sheets[:, 1], spreads[:, 0], -spreads[:, 1]))])

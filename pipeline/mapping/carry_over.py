@@ -8,7 +8,7 @@ from typing import NamedTuple
 from prestomap.pipeline.grid import Zone
 from prestomap.pipeline.mapping.overviews import with_overviews
 from prestomap.pipeline.mapping.plan import MapPlan, ShardPlan
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.arrays import ZoneArrays
 from prestomap.pipeline.storage.layers import Layer, Product
@@ -46,7 +46,9 @@ def carry_over(plan: MapPlan, earlier: Sequence[Store], draft: Store) -> None:
 
     if earlier:
         run = plan.cube.run
-        step = Step("carry over", len(run.grid) // _PLACES_IN_A_TASK + 1, "batches of tiles", quiet=True, is_light=True)
+        step = Step(
+            "carry over", len(run.grid) // _PLACES_IN_A_TASK + 1, "batches of tiles", quiet=True, work=Work.FILES
+        )
         run_tasks(run, step, tasks(), _Context(draft.zones, [store.zones for store in earlier], plan.products))
 
 

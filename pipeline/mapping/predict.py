@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from prestomap.models.encoder import Precision
 from prestomap.pipeline.cube.mask import MaskFiles
 from prestomap.pipeline.cube.series import CubeReader, PackedSeries, TileSource
+from prestomap.pipeline.cube.strips import Outcome, all_made
 from prestomap.pipeline.grid import Tile, Zone
 from prestomap.pipeline.methods.protocols import FittedMap, Memo, Pixels
 from prestomap.pipeline.runtime.task import Hardware, ModelTask
@@ -105,10 +106,14 @@ class MapTask(ModelTask):
     def tile(self, result: str) -> Tile:
         return self.source.tile
 
-    def read(self, shared: MapContext) -> TileInputs:
+    def read(self, shared: MapContext, supplied: Sequence[Outcome]) -> TileInputs:
         mask = shared.masks.pixels(self.source.clipped)
-        data = shared.reader.read(self.source, *self.source.tile.pixels(mask)) if mask.any() else None
-        return TileInputs(mask, data)
+        if not mask.any():
+            return TileInputs(mask, None)
+        east, north = self.source.tile.pixels(mask)
+        if supplied:
+            return TileInputs(mask, shared.reader.of_made(self.source, all_made(supplied), east, north))
+        return TileInputs(mask, shared.reader.read(self.source, east, north))
 
     def compute(self, model: Mapper, inputs: TileInputs) -> TileOutputs:
         began = monotonic()

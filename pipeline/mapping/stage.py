@@ -1,6 +1,7 @@
 """Map: bring the period's maps up to date, and publish them once they are whole."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.mapping import publishing
@@ -10,8 +11,9 @@ from prestomap.pipeline.mapping.overviews import OverviewContext, OverviewTask
 from prestomap.pipeline.mapping.plan import MapPlan, ShardPlan
 from prestomap.pipeline.mapping.predict import MapContext, Mapper, MapTask
 from prestomap.pipeline.mapping.smoothing import SmoothingContext, SmoothTask
+from prestomap.pipeline.mapping.streaming import by_sheets
 from prestomap.pipeline.methods.protocols import FittedMap
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.storage.arrays import Shard
 from prestomap.pipeline.storage.records import TaskResults
 from prestomap.pipeline.storage.store import Store
@@ -72,7 +74,8 @@ def _predict(plan: MapPlan, store: Store) -> None:
 
     maps = list(plan.maps.values())
     context = MapContext(cube.reader, cube.mask.files, store.zones, maps, plan.predicted, run.job.inference.precision)
-    run_tasks(run, Step("map", len(run.grid), "tiles", "map", may_fail=True), tasks(), context, load=Mapper)
+    step = Step("map", len(run.grid), "tiles", "map", may_fail=True)
+    run_tasks(run, step, tasks(), context, load=Mapper, regroup=iter if cube.store else partial(by_sheets, cube.mask))
 
 
 def _smooth(plan: MapPlan, store: Store) -> None:
@@ -82,7 +85,7 @@ def _smooth(plan: MapPlan, store: Store) -> None:
             SmoothTask(tile, results=_expect(store, ShardPlan(tile.zone, Shard(tile.box), plan.smoothed(tile))))
             for tile in run.grid.each_tile()
         )
-        step = Step("smooth", len(run.grid), "tiles", quiet=True)
+        step = Step("smooth", len(run.grid), "tiles", quiet=True, work=Work.MAPS)
         run_tasks(run, step, tasks, SmoothingContext(store.zones, plan.smoothings))
 
 
@@ -92,5 +95,5 @@ def _make_overviews(plan: MapPlan, store: Store) -> None:
             OverviewTask(planned.zone, planned.shard, results=_expect(store, planned))
             for planned in plan.overviews(level)
         ]
-        step = Step("overviews", len(tasks), "shards", quiet=True)
+        step = Step("overviews", len(tasks), "shards", quiet=True, work=Work.MAPS)
         run_tasks(plan.cube.run, step, tasks, OverviewContext(store.zones, plan.products))

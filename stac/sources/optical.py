@@ -15,7 +15,18 @@ from prestomap.stac.errors import SourceError, UnusableItemError
 from prestomap.stac.item import Item
 from prestomap.stac.parts import in_parts
 from prestomap.stac.providers import processing_baseline, reflectance_offset
-from prestomap.stac.raster import Ground, Lookup, Mask, PixelGrid, Pixels, RawWindow, pick, read_native, read_sample
+from prestomap.stac.raster import (
+    Ground,
+    Lookup,
+    Mask,
+    PixelGrid,
+    Pixels,
+    RawWindow,
+    Squares,
+    pick,
+    read_native,
+    read_sample,
+)
 from prestomap.stac.scene import Asset, Scene
 from prestomap.stac.search import TOO_CLOUDY
 from prestomap.stac.sensor import CompositeRequest, Cost, Sensor, ValidRange, Variable
@@ -163,12 +174,14 @@ class _Sky(NamedTuple):
         clear: The pixels that are wholly clear.
         is_dark: For a band, the pixels in which a reflectance of zero is to be expected.
         sparse_clear: The clear ones among a `guards.sparse` few of its 10 m pixels.
+        squares: Those that have a clear pixel. No other part of a band is read.
         cell_metres: The size of the cells that this was judged by.
     """
 
     clear: Mask
     is_dark: Callable[[str], Mask]
     sparse_clear: Mask
+    squares: Squares | None = None
     cell_metres: float = math.inf
     ground: Ground | None = None
     misses_the_grid: bool = False
@@ -207,6 +220,7 @@ def _read_sky(scene: Scene, grid: PixelGrid, network: Network, cloud_buffer: flo
         clear=on_grid(clear),
         is_dark=lambda band: on_grid(with_class(_DARK_IN_BLUE if band == "B02" else _DARK)),
         sparse_clear=guards.sparse(clear[inner, inner]),
+        squares=Squares.holding(clear[inner, inner]),
         cell_metres=lookup.pixel_metres,
         ground=lookup.ground,
         misses_the_grid=not classes.stored.size,
@@ -221,7 +235,7 @@ def _read_band(
         # An overview's pixel that is larger than the mask's cells could bring in a cloud from beyond the grid's pixel.
         raw, lookup = coarse.read_overview(asset, grid, network, min(coarse.STRADDLING_METRES, sky.cell_metres))
     else:
-        raw, lookup = read_native(asset, grid, network)
+        raw, lookup = read_native(asset, grid, network, sky.squares)
     _inspect(scene, band, raw, lookup, sky, inspection)
 
     raw = raw.within(*_MEASURABLE)

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from prestomap.stac.footprint import Box
 from prestomap.stac.scene import Axes
@@ -46,6 +45,8 @@ def nearest_index(axis: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.int
 
 def at_pixels(fields: NDArray[np.float32], axes: Axes, latlon: NDArray[np.float64]) -> NDArray[np.float32]:
     """(pixel, field) from (field, latitude, longitude): each pixel's own cell, or else the nearest valid one."""
+    from scipy.spatial import KDTree
+
     latitude = np.array(axes.latitude)
     longitude = np.array(axes.longitude)
     pixel_latitude = latlon[:, 0]

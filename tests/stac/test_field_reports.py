@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from prestomap.models.presto.tokens import NORMALISATION
+from prestomap.models.presto.config import NORMALISATION
 from prestomap.stac import inventory
 from prestomap.stac.catalog import Catalog
 from prestomap.stac.errors import ReadError
