@@ -146,7 +146,8 @@ def export(
 @app.command()
 def bench(
     only: Annotated[
-        str | None, typer.Option(help="Some of encoder, pretraining, ingest, exact, fast, meteor and gpu.")
+        str | None,
+        typer.Option(help="Some of encoder, pretraining, ingest, traffic, exact, fast, commands, meteor and gpu."),
     ] = None,
     side: Annotated[
         int, typer.Option(min=64, max=4096, help="Pixels across the landscape. Fast mode's is twice that.")
@@ -155,7 +156,7 @@ def bench(
     folder: Annotated[Path | None, typer.Option(help="Keep the synthetic landscapes here, to use them again.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure speed against plain baselines on this machine. It takes about a quarter of an hour on two cores."""
+    """Measure speed against plain baselines on this machine. It takes about half an hour on two cores."""
     with reporting(as_json):
         import yaml
 

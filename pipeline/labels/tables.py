@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import openpyxl  # type: ignore[import-untyped]
 import pandas as pd
 
 from prestomap.pipeline.errors import JobError
@@ -136,6 +135,8 @@ def read_excel(path: Path, sheet: str | None) -> pd.DataFrame:
 
 def _rows_by_sheet(path: Path) -> dict[str, list[list[str]]]:
     """As text, in rows of one length. pandas would lose the word in a cell such as #REF!."""
+    import openpyxl  # type: ignore[import-untyped]
+
     sheets = {}
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True, keep_links=False)) as book:
         for sheet in book.worksheets:

@@ -15,8 +15,7 @@ from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.region import grid_of
 from prestomap.pipeline.methods.choice import methods_of
 from prestomap.pipeline.operations.workflow import COMMANDS, Workflow
-from prestomap.pipeline.results.opening import published_store
-from prestomap.pipeline.results.published import PublishedMaps
+from prestomap.pipeline.results.published import PublishedMaps, published_store
 from prestomap.pipeline.runtime import upkeep
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.run import Result, Run, Staleness

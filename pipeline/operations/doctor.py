@@ -19,7 +19,7 @@ from prestomap.pipeline.labels.region import grid_of, read_region
 from prestomap.pipeline.labels.values import SEVERAL
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.run import Result, Run
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
@@ -136,5 +136,5 @@ def _ray(job: Job) -> str:
     output = Output(job.locate(job.output))
     with closing(Cluster(job.compute)) as cluster:
         run = Run(job, output, grid_of(job), cluster, Result(output.root))
-        run_tasks(run, Step("doctor", 1, "task", quiet=True, advice=advice), [_TrialTask()], job)
+        run_tasks(run, Step("doctor", 1, "task", quiet=True, work=Work.ON_RAY, advice=advice), [_TrialTask()], job)
         return f"a task ran; the cluster has {cluster.total('CPU'):g} CPUs and {cluster.total('GPU'):g} GPUs"

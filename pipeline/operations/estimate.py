@@ -6,18 +6,18 @@ from typing import Any
 
 from prestomap.pipeline.cube.findings import Findings
 from prestomap.pipeline.grid import DEFAULT_METRES, Grid, tiles_across_sheet
+from prestomap.pipeline.grid.tiles import SHEETS_ACROSS_SPREAD
 from prestomap.pipeline.job.schema import Job
+from prestomap.pipeline.operations.rates import mapping_seconds
 from prestomap.pipeline.training.sites import PAPER_SIZE
 from prestomap.stac.sensor import Sensor
 
 # The side of a provider's blocks. A window also pulls in those that its edges cut.
 _BLOCK = 512
-# Core-seconds to map twelve months of a million pixels. Fast mode's is the student's 11, and the exact model's for the
-# 2.3% of pixels that are passed on.
-_MAP_SECONDS = {"exact": 250.0, "fast": 17.0}
 _MAP_BYTES = 10.0
 _EMBEDDING_BYTES = 125.0
 _SAMPLE_BYTES = 24
+_LEAST_HOURS_TOLD = 0.01
 _KEEP_AS_WRITTEN = {"all": "true", "period": "period", "none": "false"}
 
 
@@ -44,7 +44,7 @@ class _Reading:
 
 
 def _ingest(readings: list[_Reading], pixels: float, window: float, metres: int) -> tuple[float, float]:
-    """The bytes and core-hours to read so many pixels, in windows of this side, or their sensor's if that is less.
+    """The bytes and core-hours to read so many pixels, in squares of this side.
 
     They follow the area on the ground. A provider's overviews can only lower them.
     """
@@ -53,7 +53,7 @@ def _ingest(readings: list[_Reading], pixels: float, window: float, metres: int)
     seconds = 0.0
     for reading in readings:
         sensor = reading.sensor
-        side = min(window * factor, sensor.window_pixels)
+        side = window * factor
         fetched = reading.passes * pixels * (factor * (1 + _BLOCK / side)) ** 2
         read_bytes += fetched * sensor.cost.read_bytes
         seconds += fetched / 1e6 * sensor.cost.seconds
@@ -62,7 +62,8 @@ def _ingest(readings: list[_Reading], pixels: float, window: float, metres: int)
 
 def estimate(job: Job, grid: Grid, findings: Mapping[str, Findings] | None = None) -> dict[str, Any]:
     readings = _Reading.all_of(job, job.period.months, findings)
-    choices = {keep: _cost(job, grid, readings, keep) for keep in ("all", "period", "none")}
+    map_hours = {mode: seconds / 3600 for mode, seconds in mapping_seconds(job, grid.pixels).items()}
+    choices = {keep: _cost(job, grid, readings, keep, map_hours[job.inference.mode]) for keep in _KEEP_AS_WRITTEN}
     if findings:
         scenes = {name: source.scenes for name, source in findings.items()}
     else:
@@ -78,18 +79,19 @@ def estimate(job: Job, grid: Grid, findings: Mapping[str, Findings] | None = Non
         "searched": findings is not None,
         "price_per_core_hour": job.compute.price,
         "keep": job.cube.keep,
+        "mode": job.inference.mode,
+        "map_core_hours": {mode: round(hours, 4) for mode, hours in map_hours.items()},
     }
     return overall | choices[job.cube.keep] | {"choices": choices}
 
 
-def _cost(job: Job, grid: Grid, readings: list[_Reading], keep: str) -> dict[str, Any]:
+def _cost(job: Job, grid: Grid, readings: list[_Reading], keep: str, map_hours: float) -> dict[str, Any]:
     pixels = grid.pixels
     months = job.period.months
     price = job.compute.price
     keeps_cube = keep != "none"
-    window = grid.size * tiles_across_sheet(grid.size) if keeps_cube else grid.size
+    window = grid.size * tiles_across_sheet(grid.size) * (SHEETS_ACROSS_SPREAD if keeps_cube else 1)
     read_bytes, ingest_hours = _ingest(readings, pixels, min(window, pixels**0.5), grid.metres)
-    map_hours = pixels / 1e6 * _MAP_SECONDS[job.inference.mode] * months / 12 / 3600 if job.makes_maps else 0
 
     cube_bytes = pixels * sum(reading.sensor.cost.stored_bytes * reading.composites for reading in readings)
     map_bytes = pixels * (_MAP_BYTES * len(job.maps) + (_EMBEDDING_BYTES if job.embeddings else 0))
@@ -146,5 +148,13 @@ def describe(plan: Mapping[str, Any]) -> str:
             f"{decimal(choice['bytes_read']):>10}{decimal(choice['bytes_stored']):>10}{choice['core_hours']:12,.2f}"
             f"{choice['compute_cost']:11,.2f}{choice['storage_cost_per_month']:15,.2f}"
             f"{choice['next_month']['compute_cost']:12,.2f}"
+        )
+    saved = figures["map_core_hours"]["exact"] - figures["map_core_hours"]["fast"]
+    if saved >= _LEAST_HOURS_TOLD:
+        verb = "saves" if figures["mode"] == "fast" else "would save"
+        lines.append(
+            f"`inference: {{mode: fast}}` {verb} about {saved:,.2f} of the "
+            f"{figures['map_core_hours']['exact']:,.2f} core-hours of exact mapping "
+            f"({saved * figures['price_per_core_hour']:,.2f})."
         )
     return "\n".join(lines)

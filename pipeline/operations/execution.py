@@ -106,7 +106,7 @@ class _MigrationTask(Task[None, None]):
 
 
 def _run_all(run: Run, work: Sequence[Callable[[], None]]) -> None:
-    step = run_tasks.Step("migrate", len(work), "parts", quiet=True, is_light=True)
+    step = run_tasks.Step("migrate", len(work), "parts", quiet=True, work=run_tasks.Work.FILES)
     run_tasks.run_tasks(run, step, map(_MigrationTask, work))
 
 

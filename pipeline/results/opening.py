@@ -17,6 +17,7 @@ from prestomap.pipeline.job.layer_names import EMBEDDING
 from prestomap.pipeline.job.load import JobLike, as_job
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.labels.region import read_region
+from prestomap.pipeline.results.published import published_store
 from prestomap.pipeline.storage import datasets
 from prestomap.pipeline.storage.arrays import ZoneArrays
 from prestomap.pipeline.storage.layers import TIME, Layer
@@ -64,14 +65,6 @@ def open_maps(job: JobLike, zone: str | int | None = None) -> xr.Dataset:
         maps[EMBEDDING] = (maps[EMBEDDING] * maps[scale.name]).assign_attrs(long_name="embedding")
         maps = maps.drop_vars(scale.name)
     return maps.assign_attrs(period=store.manifest.period, version=store.version, complete=store.manifest.complete)
-
-
-def published_store(job: Job, output: Output) -> Store:
-    """The maps of the job's period; or if that moves with the date, the last that were finished."""
-    store = Versions(output, "maps").published(None if job.period.last else str(job.period))
-    if store is None:
-        raise JobError(f"There are no maps of {job.period} in {output.root}. Run their job to the end first.")
-    return store
 
 
 def _zone_and_box(job: Job, store: Store, chosen: str | int | None) -> tuple[ZoneArrays, Box]:

@@ -133,6 +133,14 @@ class PublishedMaps:
             raise StaleError("A run changed the maps while they were read. Once it has ended, try again.")
 
 
+def published_store(job: Job, output: Output) -> Store:
+    """The maps of the job's period; or if that moves with the date, the last that were finished."""
+    store = Versions(output, "maps").published(None if job.period.last else str(job.period))
+    if store is None:
+        raise JobError(f"There are no maps of {job.period} in {output.root}. Run their job to the end first.")
+    return store
+
+
 def read_window(store: Store, layer: Layer, zone: Zone, box: Box, packed: bool = False) -> NDArray[Any]:
     """(..., y, x), through the dataset that `open_maps` gives."""
     from prestomap.pipeline.storage import datasets  # dask is slow to import, and the driver seldom needs it.

@@ -6,23 +6,20 @@ Ray Data's pool cannot say which task killed an actor, so that task could be nei
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import ObjectRef
-from threadpoolctl import threadpool_limits
 
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.runtime import remote
 from prestomap.pipeline.runtime.cluster import Cluster
+from prestomap.pipeline.runtime.in_process import threads_restored
 from prestomap.pipeline.runtime.remote import RETRIES, Waiting
-from prestomap.pipeline.runtime.task import Ended, Failures, Hardware, ModelTask
+from prestomap.pipeline.runtime.task import Ended, Failures, Hardware, Load, ModelTask
 from prestomap.stac.privacy import redact
-
-# From what the tasks share, the model that they compute with.
-Load = Callable[[Any, Hardware], Any]
 
 _MOST_THREADS = 8
 # One task reads or writes while another computes. A GPU needs many readers to keep it busy.
@@ -36,9 +33,11 @@ def through_actors(
 ) -> Generator[Ended, None, None]:
     """On a CPU an actor reads in a second thread. For a GPU, tasks on any node read. There are at `most` so many."""
     hardware = _hardware(cluster, most)
-    if not hardware.gpu and most <= _usable_cpus(cluster):
-        # No actor would get a second task. Plain tasks do as well, on workers that have their imports done.
-        yield from remote.as_tasks(cluster, _once, tasks, [load, shared, hardware], hardware.threads, waiting)
+    first = next(tasks)
+    tasks = itertools.chain([first], tasks)
+    # Plain tasks do as well if no actor would get a second task. And actors would leave no core for preparations.
+    if not hardware.gpu and (most <= _usable_cpus(cluster) or first.supply):
+        yield from remote.as_tasks(cluster, _once, tasks, [load, hardware, shared], hardware.threads, waiting)
         return
     pool = _Pool(cluster, hardware, load, shared, most)
     try:
@@ -69,27 +68,20 @@ class _Host:
         return {}
 
     def work(self, task: ModelTask, *already_read: Any) -> Failures:
-        inputs = already_read[0] if already_read else task.read(self._shared)
+        inputs = already_read[0] if already_read else task.read(self._shared, [])
         with self._turn:
             outputs = task.compute(self._model, inputs)
         task.write(self._shared, outputs)
         return task.failures()
 
 
-def _read(task: ModelTask, shared: Any) -> Any:
-    return task.read(shared)
+def _read(task: ModelTask, shared: Any, *supplied: Any) -> Any:
+    return task.read(shared, supplied)
 
 
-def _once(task: ModelTask, load: Load, shared: Any, hardware: Hardware) -> tuple[Failures, None]:
-    """The worker goes on to other tasks, so it gets its threads back as they were."""
-    import torch
-
-    threads = torch.get_num_threads()
-    try:
-        with threadpool_limits():
-            return _Host(load, shared, hardware).work(task), None
-    finally:
-        torch.set_num_threads(threads)
+def _once(task: ModelTask, load: Load, hardware: Hardware, shared: Any, *supplied: Any) -> tuple[Failures, None]:
+    with threads_restored():
+        return _Host(load, shared, hardware).work(task, task.read(shared, supplied)), None
 
 
 @dataclass(eq=False)
@@ -128,6 +120,7 @@ class _Pool:
         self._gpus = int(hardware.gpu)
         self._host: Any = ray.remote(num_cpus=self._cpus, num_gpus=self._gpus, memory=cluster.worker_memory)(_Host)
         self._reader = ray.remote(max_retries=RETRIES)(_read)
+        self._supplier = remote.Supplier(cluster)
         self._load = ray.put(load)
         self._shared = ray.put(shared)
         self._actors: list[_Actor] = []
@@ -184,7 +177,9 @@ class _Pool:
         actor.tasks += 1
         actor.is_alone = bool(attempt.deaths)
         if self._hardware.gpu:
-            self._calls[self._reader.remote(attempt.task, self._shared)] = _Call(actor, attempt, is_reading=True)
+            supplied = self._supplier.parts(attempt.task, self._shared)
+            reading = self._reader.remote(remote.without_supply(attempt.task), self._shared, *supplied)
+            self._calls[reading] = _Call(actor, attempt, is_reading=True)
         else:
             self._calls[actor.handle.work.remote(attempt.task)] = _Call(actor, attempt)
 
@@ -196,7 +191,9 @@ class _Pool:
             self._note_start(actor, reference)
             return
         if call.is_reading:
-            self._calls[actor.handle.work.remote(attempt.task, reference)] = _Call(actor, attempt)
+            self._calls[actor.handle.work.remote(remote.without_supply(attempt.task), reference)] = _Call(
+                actor, attempt
+            )
             return
         ended = remote.ended(attempt.task, reference)
         actor.tasks -= 1

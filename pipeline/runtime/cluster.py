@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,6 +30,13 @@ class Cluster:
 
     def close(self) -> None:
         self._exit.close()
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether the job asks for Ray, or one is running already."""
+        settings = self.settings
+        is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        return bool(settings.address or os.environ.get("RAY_ADDRESS") or settings.gpu or is_running)
 
     def connect(self) -> None:
         if self._is_connected:

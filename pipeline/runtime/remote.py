@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -11,7 +12,7 @@ import ray
 from ray import ObjectRef
 
 from prestomap.pipeline.runtime.cluster import Cluster
-from prestomap.pipeline.runtime.task import Ended, Task
+from prestomap.pipeline.runtime.task import Ended, ModelTask, Preparations, Task
 from prestomap.stac.privacy import redact
 
 # How often work is begun again after the process that had it died.
@@ -22,6 +23,43 @@ _SECONDS_BETWEEN_LOOKS = 5
 Waiting = Callable[[str | None], None]
 
 
+class Supplier:
+    """Starts each group's preparations once. Their parts go from worker to worker, each only to the task it is for."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._preparations: Preparations | None = None
+        self._references: list[list[ObjectRef[Any]]] = []
+
+    def parts(self, task: Task[Any, Any], shared: ObjectRef[Any]) -> list[ObjectRef[Any]]:
+        if not isinstance(task, ModelTask) or task.supply is None:
+            return []
+        if task.supply.preparations is not self._preparations:
+            self._start(task.supply.preparations, shared)
+        return [references[task.supply.part] for references in self._references]
+
+    def _start(self, preparations: Preparations, shared: ObjectRef[Any]) -> None:
+        """Where the job limits its workers, each waits for the end of an earlier one."""
+        memory = self._cluster.worker_memory
+        remote: Any = ray.remote(max_retries=RETRIES, memory=memory, num_returns=preparations.parts + 1)(_prepare)
+        workers = self._cluster.settings.workers or len(preparations.tasks)
+        self._preparations = preparations
+        self._references = []
+        for number, task in enumerate(preparations.tasks):
+            earlier_end = self._references[number - workers][-1] if number >= workers else None
+            self._references.append(remote.remote(task, shared, earlier_end))
+
+
+def _prepare(task: Task[Any, Sequence[Any]], shared: Any, earlier_end: None) -> list[Any]:
+    """The parts, and then a mark of its end."""
+    return [*task.run(shared), None]
+
+
+def without_supply(task: Task[Any, Any]) -> Task[Any, Any]:
+    """A worker is given its parts, and has no use for what made them."""
+    return replace(task, supply=None) if isinstance(task, ModelTask) else task
+
+
 def as_tasks(
     cluster: Cluster,
     function: Callable[..., Any],
@@ -30,10 +68,14 @@ def as_tasks(
     cpus: float,
     waiting: Waiting,
 ) -> Generator[Ended, None, None]:
-    """`function(task, *arguments)` gives each one's failures and value. Tasks are drawn only as workers come free."""
+    """`function(task, *arguments, *supplied)` gives each one's failures and value.
+
+    Tasks are drawn only as workers come free. The last of the arguments is what they share.
+    """
     remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, memory=cluster.worker_memory, num_returns=2)(function)
     stored = [ray.put(argument) for argument in arguments]
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
+    supplier = Supplier(cluster)
     sized_at = -math.inf
     room = 0
     try:
@@ -42,7 +84,7 @@ def as_tasks(
                 sized_at = monotonic()
                 room = cluster.settings.workers or int(2 * sum(cluster.node_cpus) / cpus) + 2
             for task in itertools.islice(tasks, max(0, room - len(running))):
-                references: Any = remote.remote(task, *stored)
+                references: Any = remote.remote(without_supply(task), *stored, *supplier.parts(task, stored[-1]))
                 running[references[0]] = task, references[1]
             if not running:
                 return
@@ -88,7 +130,7 @@ def wait(references: list[ObjectRef[Any]]) -> list[ObjectRef[Any]]:
 def ended(task: Task[Any, Any], failures: ObjectRef[Any], value: ObjectRef[Any] | None = None) -> Ended:
     """The traceback of an error goes to the log."""
     try:
-        return Ended(task, ray.get(failures), value)
+        return Ended(task, ray.get(failures), value, is_remote=value is not None)
     except ray.exceptions.RayError as error:
         logging.getLogger("ray").error("%s", redact(error))
         cause: BaseException = error

@@ -4,25 +4,36 @@ import errno
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, TypeVar
 
 from prestomap.pipeline.errors import BAD_INPUT, UnfinishedError
+from prestomap.pipeline.runtime import in_process
 from prestomap.pipeline.runtime.progress import Tally, tally
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.task import Ended, Task, perform
+from prestomap.pipeline.runtime.task import Bundle, Ended, Load, Task, perform
 from prestomap.pipeline.storage.records import SOLE, LostFileError
 from prestomap.stac.errors import ReadError
 from prestomap.stac.privacy import redact
-
-if TYPE_CHECKING:
-    from prestomap.pipeline.runtime.actors import Load
 
 AnyTask = TypeVar("AnyTask", bound=Task[Any, Any])
 
 # After so many failed tasks with none that succeeded between them, the cause is taken to be everywhere.
 MOST_FAILURES_IN_A_ROW = 20
+
+
+class Work(IntEnum):
+    """Kinds of work, each with the most pixels of a region for which it is done in process, where Ray would not pay."""
+
+    ON_RAY = 0
+    SERIES = 300_000
+    MAPS = 2**24
+    FILES = 2**28
+
+
+# With more tiles than this, it is their number that counts.
+_MOST_TILES_IN_PROCESS = 1024
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,8 @@ class Step:
         name: With `total` and `unit`, what the progress line shows. A `quiet` one leaves none if it is soon over.
         stage: The stage whose counts these are, if any.
         may_fail: Whether the other tasks go on after a failure, which the stage then lists.
-        is_light: Its tasks only touch small files, so for a small job they are not worth starting a cluster for.
+        work: Whether its tasks read scenes or series, only finished maps, or only small files.
+        is_thread_safe: Whether several of its tasks can run in one process at once.
         advice: What to do after a failure.
     """
 
@@ -43,7 +55,8 @@ class Step:
     may_fail: bool = False
     cpus: float = 1
     quiet: bool = False
-    is_light: bool = False
+    work: Work = Work.SERIES
+    is_thread_safe: bool = False
     advice: str = "Run the job again."
 
 
@@ -55,7 +68,8 @@ def run_tasks(
     *,
     collect: Callable[[AnyTask, Any], object] | None = None,
     before_first: Callable[[], object] | None = None,
-    load: "Load | None" = None,
+    load: Load | None = None,
+    regroup: Callable[[Iterator[AnyTask]], Iterator[Task[Any, Any]]] = iter,
 ) -> list[str]:
     """Run those of the tasks whose results are not current. In a run that only checks, note why the first is not.
 
@@ -66,6 +80,7 @@ def run_tasks(
         collect: Given each task that succeeds, with its value.
         before_first: Called once there turns out to be work.
         load: Makes the model for `ModelTask`s, once in each of a pool of actors.
+        regroup: Puts the tasks that are due into `Bundle`s, or gives them a `Supply`.
     """
     with tally(step.name, step.total, step.unit, step.quiet or run.only_checks) as progress:
         watch = _Watch(run, step, progress)
@@ -75,10 +90,11 @@ def run_tasks(
             return []
         if before_first:
             before_first()
-        with closing(_started(run, step, itertools.chain([first], due), shared, load, progress)) as stream:
-            for ended in stream:
+        regrouped = regroup(itertools.chain([first], due))
+        with closing(_started(run, step, regrouped, shared, load, progress)) as stream:
+            for ended in itertools.chain.from_iterable(map(_unbundled, stream)):
                 if watch.succeeded(ended) and collect:
-                    collect(ended.task, _value(ended, step, run))  # type: ignore[arg-type]
+                    collect(ended.task, _value(ended))  # type: ignore[arg-type]
     return list(watch.causes)
 
 
@@ -96,51 +112,83 @@ def gather(
 
     Every one of `then` that succeeds is collected, even if another fails.
     """
-    run.cluster.connect()
-    from prestomap.pipeline.runtime import remote
-
     with tally(step.name, step.total, step.unit, step.quiet or not step.total) as progress:
         watch = _Watch(run, step, progress)
         with closing(_started(run, step, iter(tasks), shared, None, progress)) as stream:
             values = [ended.value for ended in stream if watch.succeeded(ended)]
     with tally(then_step.name, then_step.total, then_step.unit, then_step.quiet) as progress:
         failed = []
-        with closing(remote.with_all_values(run.cluster, then, values, gpu, progress.wait_for)) as stream:
+        with closing(_started_on_values(run, step, then, values, gpu, progress)) as stream:
             for ended in stream:
                 if ended.error:
                     failed.append(ended)
                     continue
                 progress.add(made=1)
                 if collect:
-                    collect(ended.task, remote.fetch(ended.value))  # type: ignore[arg-type]
+                    collect(ended.task, _value(ended))  # type: ignore[arg-type]
         for ended in failed:
             _Watch(run, then_step, progress).succeeded(ended)
 
 
-def _is_for_the_driver(step: Step, run: Run) -> bool:
-    return step.is_light and run.is_small
+def is_in_process(run: Run, work: Work) -> bool:
+    """Work on small files is, even if there is a cluster."""
+    is_small = run.grid.pixels <= work and len(run.grid) <= _MOST_TILES_IN_PROCESS
+    return is_small and (work == Work.FILES or not run.cluster.is_at_hand)
 
 
-def _value(ended: Ended, step: Step, run: Run) -> Any:
-    if _is_for_the_driver(step, run):
+def has_gpu(run: Run) -> bool:
+    """For a task that fits a network."""
+    if is_in_process(run, Work.SERIES):
+        import torch
+
+        return run.cluster.settings.gpu is None and torch.cuda.is_available()
+    return run.cluster.gpu
+
+
+def _value(ended: Ended) -> Any:
+    if not ended.is_remote:
         return ended.value
     from prestomap.pipeline.runtime import remote
 
     return remote.fetch(ended.value)
 
 
+def _unbundled(ended: Ended) -> list[Ended]:
+    if not isinstance(ended.task, Bundle):
+        return [ended]
+    if ended.error:
+        return [Ended(member, {}, error=ended.error) for member in ended.task.members]
+    return [Ended(member, *outcome) for member, outcome in zip(ended.task.members, _value(ended), strict=True)]
+
+
 def _started(
-    run: Run, step: Step, tasks: Iterator[Task[Any, Any]], shared: Any, load: "Load | None", progress: Tally
+    run: Run, step: Step, tasks: Iterator[Task[Any, Any]], shared: Any, load: Load | None, progress: Tally
 ) -> Generator[Ended, None, None]:
-    if _is_for_the_driver(step, run):
-        # On a copy of the record, as on a worker.
-        return (Ended(task, *perform(replace(task, results=deepcopy(task.results)), shared)) for task in tasks)
+    if is_in_process(run, step.work):
+        if load:
+            return in_process.with_model(load, shared, tasks)
+        return (
+            in_process.in_threads(tasks, shared, step.cpus)
+            if step.is_thread_safe
+            else in_process.in_turn(tasks, shared)
+        )
     run.cluster.connect()
     from prestomap.pipeline.runtime import actors, remote
 
     if load:
         return actors.through_actors(run.cluster, load, shared, tasks, step.total, progress.wait_for)
     return remote.as_tasks(run.cluster, perform, tasks, [shared], step.cpus, progress.wait_for)
+
+
+def _started_on_values(
+    run: Run, step: Step, tasks: Sequence[Task[Any, Any]], values: list[Any], gpu: bool, progress: Tally
+) -> Generator[Ended, None, None]:
+    """Where the `step` that gave the values ran."""
+    if is_in_process(run, step.work):
+        return in_process.in_turn(iter(tasks), values)
+    from prestomap.pipeline.runtime import remote
+
+    return remote.with_all_values(run.cluster, tasks, values, gpu, progress.wait_for)
 
 
 class _Watch:

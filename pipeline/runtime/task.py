@@ -1,7 +1,7 @@
 """A piece of work for one worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -45,11 +45,40 @@ class Task(ABC, Generic[Shared, Value]):
 
 
 @dataclass(frozen=True)
+class Bundle(Task[Shared, "list[tuple[Failures, Any]]"]):
+    """Tasks that one worker does together, as they read the same files. It gives each member's failures and value."""
+
+    members: Sequence[Task[Shared, Any]]
+
+    def describe(self, result: str) -> str:
+        return self.members[0].describe(result)
+
+
+@dataclass(frozen=True, eq=False)
+class Preparations:
+    """Work that a group of tasks has in common. Each of these gives a sequence, with a part for each of the group."""
+
+    tasks: Sequence[Task[Any, Sequence[Any]]]
+    parts: int
+
+
+class Supply(NamedTuple):
+    preparations: Preparations
+    part: int
+
+
+@dataclass(frozen=True)
 class ModelTask(Task[Any, None]):
-    """Work for a model that is slow to load. While one task has the model, the next can `read`."""
+    """Work for a model that is slow to load. While one task has the model, the next can `read`.
+
+    One with a `supply` waits for its preparations. Tasks that share those must follow each other.
+    """
+
+    supply: Supply | None = field(default=None, kw_only=True)
 
     @abstractmethod
-    def read(self, shared: Any) -> Any: ...
+    def read(self, shared: Any, supplied: Sequence[Any]) -> Any:
+        """`supplied` has its part of each preparation."""
 
     @abstractmethod
     def compute(self, model: Any, inputs: Any) -> Any: ...
@@ -71,17 +100,20 @@ class Hardware(NamedTuple):
     gpu: bool
 
 
+# From what the tasks share, the model that they compute with.
+Load = Callable[[Any, Hardware], Any]
 # The errors of those of a task's results that failed.
 Failures = dict[str, BaseException]
 
 
 class Ended(NamedTuple):
-    """A task that is over. `value` may be a reference to it, and `error` is what ended the task as a whole."""
+    """A task that is over. `error` is what ended it as a whole. If it `is_remote`, `value` is a reference."""
 
     task: Task[Any, Any]
     failures: Failures
     value: Any = None
     error: BaseException | None = None
+    is_remote: bool = False
 
 
 def perform(task: Task[Any, Value], shared: Any) -> tuple[Failures, Value]:

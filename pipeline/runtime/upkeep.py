@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import verify
 from prestomap.pipeline.storage.output import Output
@@ -66,7 +66,7 @@ def _losses_in(run: Run, folders: Sequence[tuple[Records, str]]) -> list[Loss]:
         starts = range(0, len(keys), _RECORDS_IN_A_TASK)
         tasks += [_VerifyTask(records, keys[start : start + _RECORDS_IN_A_TASK]) for start in starts]
     losses: list[Loss] = []
-    step = Step("verify", len(tasks), "batches of files", is_light=run.output.is_local)
+    step = Step("verify", len(tasks), "batches of files", work=Work.FILES if run.output.is_local else Work.SERIES)
     run_tasks(run, step, tasks, collect=lambda _, lost: losses.extend(lost))
     return losses
 
@@ -82,7 +82,7 @@ def record_losses(losses: Sequence[Loss]) -> None:
 
 def delete_folders(run: Run, folders: Sequence[str]) -> None:
     if folders:
-        step = Step("delete", len(folders), "folders", quiet=True, is_light=True)
+        step = Step("delete", len(folders), "folders", quiet=True, work=Work.FILES)
         run_tasks(run, step, map(_DeleteTask, folders), run.output)
 
 

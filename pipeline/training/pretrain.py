@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from prestomap.models.errors import ModelError
 from prestomap.models.modules import arrays_of, loaded, mixed, seeded, to_device
 from prestomap.models.presto import objective
+from prestomap.models.presto.config import INPUTS, EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.models.presto.masking import hide
 from prestomap.models.presto.objective import Masked
-from prestomap.models.presto.tokens import INPUTS, Inputs
+from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.fingerprint import fingerprint

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from prestomap import pipeline
+from prestomap.pipeline.operations import rates
 from prestomap.pipeline.runtime.cluster import Cluster
 from tests.support.commands import started
 from tests.support.jobs import cli, write_job
@@ -51,3 +52,16 @@ def test_a_region_larger_than_africa_is_tiled_in_under_two_gigabytes(tmp_path):
     plan = json.loads((tmp_path / "log").read_text())["stages"]["plan"]
     assert plan["estimate"]["square_km"] == pytest.approx(3.15e7, rel=0.01)  # R^2 x longitudes x sines of latitudes
     assert plan["tiles"] == pytest.approx(3.15e11 / 512**2, rel=0.02)
+
+
+def test_the_plan_measures_this_machine_once_and_says_what_fast_mode_would_save(tmp_path, monkeypatch):
+    trials = []
+    monkeypatch.setattr("pooch.os_cache", lambda _: tmp_path / "cache")
+    monkeypatch.setattr(rates._Trial, "seconds_of_a_pixel", lambda trial: trials.append(trial) or 3.6e-3)
+    job = {"region": {"bbox": [4, 50, 5, 51]}, "period": {"start": "2023-01"}, "embeddings": True, "output": "out"}
+    estimate = pipeline.plan(path := write_job(tmp_path, job), search=False).stages["plan"]["estimate"]
+    hours = estimate["map_core_hours"]
+    assert hours["exact"] == pytest.approx(estimate["square_km"] * 1e4 * 3.6e-3 / 3600, rel=0.01)
+    assert hours["fast"] < hours["exact"] / 5
+    assert f"would save about {hours['exact'] - hours['fast']:,.2f} of" in cli("plan", path, "--no-search").stdout
+    assert len(trials) == 1

@@ -39,7 +39,7 @@ def task_types():
         def describe(self, result):
             return f"tile {self.number}"
 
-        def read(self, shared):
+        def read(self, shared, supplied):
             return self.number
 
         def compute(self, model, number):

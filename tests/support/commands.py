@@ -31,7 +31,8 @@ def own_environment(**variables):
 
 @contextmanager
 def started(*arguments, log, **variables):
-    """It is killed on leaving, with every process below it."""
+    """It is killed on leaving, with every process below it. It uses Ray, however small its job is."""
+    variables = {"RAY_ADDRESS": "local"} | variables
     command = [sys.executable, "-m", "prestomap.pipeline", *map(str, arguments)]
     with log.open("a") as file:
         process = psutil.Popen(command, env=own_environment(**variables), stdout=file, stderr=subprocess.STDOUT)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 from ray import cloudpickle
 
-from prestomap.pipeline.runtime import actors, remote
+from prestomap.pipeline.runtime import actors, in_process, remote
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.task import Ended
 from prestomap.pipeline.runtime.train import WorkerContext
@@ -42,7 +42,7 @@ def _with_all_values(cluster, tasks, values, gpu, waiting):
 
 
 def _through_actors(cluster, load, shared, tasks, most, waiting):
-    return _as_tasks(cluster, actors._once, tasks, [load, shared, actors.Hardware(1, gpu=False)], 1, waiting)
+    return in_process.with_model(load, sent(shared), tasks)
 
 
 @contextmanager
@@ -50,12 +50,13 @@ def without_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(remote, "as_tasks", _as_tasks)
         patch.setattr(remote, "with_all_values", _with_all_values)
-        patch.setattr(remote, "fetch", lambda value: value)
         patch.setattr(actors, "through_actors", _through_actors)
         patch.setattr(loop, "on_workers", lambda cluster, work, workers, scratch: work(WorkerContext()))
         patch.setattr(pretrain, "stream", map)
         patch.setattr(Cluster, "connect", lambda self: None)
+        patch.setattr(Cluster, "is_at_hand", True)
         patch.setattr(Cluster, "gpu", False)
+        patch.setattr(in_process, "cores", lambda: 1)
         yield
 
 

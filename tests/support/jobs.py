@@ -11,7 +11,7 @@ import yaml
 from typer.testing import CliRunner
 
 from prestomap import pipeline
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.results.published import PublishedMaps, read_window
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.layers import Layer
@@ -175,7 +175,11 @@ def _totals(maps: PublishedMaps, layers: Sequence[Layer], tasks: Iterable[_SumTa
             totals[key].add(sums)
 
     run_tasks(
-        maps.run, Step("areas", len(maps.windows), "windows", quiet=True), tasks, (maps.store, layers), collect=add
+        maps.run,
+        Step("areas", len(maps.windows), "windows", quiet=True, work=Work.MAPS),
+        tasks,
+        (maps.store, layers),
+        collect=add,
     )
     maps.check_unchanged()
     return totals

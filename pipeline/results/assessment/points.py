@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prestomap.pipeline.grid import Tile, pixel_hash
 from prestomap.pipeline.results.published import PublishedMaps, read_window
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.store import Store
@@ -70,7 +70,7 @@ def stratified_sample(maps: PublishedMaps, layer: Layer, counts: Mapping[float, 
     def keep_lowest(task: _DrawTask, drawn: pd.DataFrame) -> None:
         kept[:] = [draw.lowest(pd.concat([*kept, drawn]))]
 
-    step = Step("sample", len(maps.windows), "windows", quiet=True)
+    step = Step("sample", len(maps.windows), "windows", quiet=True, work=Work.MAPS)
     run_tasks(maps.run, step, map(_DrawTask, maps.windows), draw, collect=keep_lowest)
     maps.check_unchanged()
     return with_lonlat(kept[0].sort_values(["east", "north"]).sample(frac=1, random_state=seed), maps)

@@ -88,7 +88,7 @@ class ClassPair:
         return self.after.shared
 
     def is_mapped_twice(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> Mask:
-        return (before != self.before.unmapped) & (after != self.after.unmapped)
+        return np.asarray((before != self.before.unmapped) & (after != self.after.unmapped))
 
     def is_compared(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> Mask:
         return (before < len(self.classes)) & (after < len(self.classes))

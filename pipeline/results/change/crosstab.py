@@ -9,7 +9,7 @@ from prestomap.pipeline.results.assessment.census import hectares_of_pixels
 from prestomap.pipeline.results.change.classes import ClassPair
 from prestomap.pipeline.results.change.posterior import Matrix
 from prestomap.pipeline.results.published import PublishedMaps
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 
 
@@ -56,6 +56,6 @@ class _CrosstabTask(Task[ClassPair, Crosstab]):
 
 def cross_tabulate(maps: PublishedMaps, pair: ClassPair) -> Crosstab:
     total = _empty(pair)
-    step = Step("classes", len(maps.windows), "windows", quiet=True, advice="Try again.")
+    step = Step("classes", len(maps.windows), "windows", quiet=True, advice="Try again.", work=Work.MAPS)
     run_tasks(maps.run, step, map(_CrosstabTask, maps.windows), pair, collect=lambda _, table: total.add(table))
     return total

@@ -15,7 +15,7 @@ from prestomap.pipeline.results.change.pair import MapPair
 from prestomap.pipeline.results.change.rasters import Category, Raster, category_layer
 from prestomap.pipeline.results.change.summary import Coverage, Differences
 from prestomap.pipeline.results.published import PublishedMaps
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.products import map_layer
 
@@ -92,7 +92,7 @@ def compare_values(maps: PublishedMaps, pair: MapPair) -> tuple[Coverage, Differ
                 "Fit it with more labels."
             )
     sums = _Sums.empty()
-    step = Step("change", len(maps.windows), "windows", quiet=True, advice="Try again.")
+    step = Step("change", len(maps.windows), "windows", quiet=True, advice="Try again.", work=Work.MAPS)
     run_tasks(maps.run, step, map(_SumTask, maps.windows), pair, collect=lambda _, window_sums: sums.add(window_sums))
 
     compared = float(sums.hectares[[_NO_CLEAR_CHANGE, _UP, _DOWN]].sum())

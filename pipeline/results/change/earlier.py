@@ -9,8 +9,7 @@ from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import load_job
 from prestomap.pipeline.job.period import MonthField
 from prestomap.pipeline.job.schema import check_output_url
-from prestomap.pipeline.results.opening import published_store
-from prestomap.pipeline.results.published import PublishedMaps
+from prestomap.pipeline.results.published import PublishedMaps, published_store
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
 from prestomap.pipeline.storage.store import Store

@@ -20,7 +20,7 @@ from prestomap.pipeline.results.change.summary import Change, Transitions
 from prestomap.pipeline.results.exporting.cog import write_raster
 from prestomap.pipeline.results.exporting.tiles import ExportTile, export_tiles
 from prestomap.pipeline.results.published import PublishedMaps
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
@@ -107,7 +107,7 @@ class ChangeFolder:
                     results.record.lose(file, "is missing")
                 files.append(file)
                 tasks.append(_RasterTask(tile, maps.grid.zone(tile.epsg), raster.layer.name, tags, results=results))
-        step = Step("change maps", len(tasks), "files", quiet=True, advice="Try again.")
+        step = Step("change maps", len(tasks), "files", quiet=True, advice="Try again.", work=Work.MAPS)
         run_tasks(maps.run, step, tasks, {raster.layer.name: raster for raster in rasters})
         return files
 

@@ -15,7 +15,7 @@ from prestomap.pipeline.results.change.crosstab import Crosstab
 from prestomap.pipeline.results.change.posterior import JointPrior
 from prestomap.pipeline.results.change.squares import squares_of
 from prestomap.pipeline.results.published import PublishedMaps
-from prestomap.pipeline.runtime.run_tasks import Step, gather
+from prestomap.pipeline.runtime.run_tasks import Step, Work, gather
 from prestomap.pipeline.runtime.task import Task
 
 # The sample has about so many probabilities of each map, but no fewer pixels than the second figure.
@@ -87,7 +87,7 @@ def fit_prior(maps: PublishedMaps, pair: ClassPair, table: Crosstab) -> JointPri
     count = min(len(windows), _MOST_TASKS)
     tasks = [_SampleTask(windows[first::count], spacing) for first in range(count)]
     priors: list[JointPrior] = []
-    step = Step("transitions", count, "samples", quiet=True, advice="Try again.")
+    step = Step("transitions", count, "samples", quiet=True, advice="Try again.", work=Work.MAPS)
     gather(
         maps.run,
         step,

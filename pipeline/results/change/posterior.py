@@ -133,7 +133,7 @@ def _steadied(counts: Matrix, shared: int) -> Matrix:
     Each is drawn towards what its two classes' total loss and gain suggest, by one pixel on average. The total of
     change stays the same.
     """
-    is_lasting = np.eye(*counts.shape, dtype=bool)
+    is_lasting = np.eye(*counts.shape, dtype=np.bool_)
     is_lasting[shared:] = False
     lasting = counts * is_lasting
     changes = counts - lasting

@@ -20,7 +20,7 @@ from prestomap.pipeline.results.change.summary import Coverage, LoneClass, Trans
 from prestomap.pipeline.results.change.verdicts import CONFIDENCE, Judge
 from prestomap.pipeline.results.colours import class_colours
 from prestomap.pipeline.results.published import PublishedMaps
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.products import map_layer
 
@@ -94,7 +94,7 @@ def compare_classes(maps: PublishedMaps, map_pair: MapPair) -> tuple[Coverage, T
 
     sums = _Sums.empty(judge)
     windows = sorted(table.compared_pixels)
-    step = Step("change", len(windows), "windows", quiet=True, advice="Try again.")
+    step = Step("change", len(windows), "windows", quiet=True, advice="Try again.", work=Work.MAPS)
     run_tasks(maps.run, step, map(_SumTask, windows), judge, collect=lambda _, window_sums: sums.add(window_sums))
 
     shared = len(pair.classes)

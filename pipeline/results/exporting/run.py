@@ -16,7 +16,7 @@ from prestomap.pipeline.results.exporting.confidence import exportable_layers
 from prestomap.pipeline.results.exporting.tiles import ExportTile, export_tiles
 from prestomap.pipeline.results.published import PublishedMaps
 from prestomap.pipeline.runtime.progress import counted
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.layers import Layer
@@ -89,7 +89,7 @@ def export_maps(maps: PublishedMaps, to: str | Path | None, layers: Sequence[str
     folder.write(_MARKER, marker.model_dump_json(indent=1).encode())
 
     tasks = _due_tasks(maps, folder, files)
-    step = Step("export", len(tasks), "files", quiet=True, advice="Try again.")
+    step = Step("export", len(tasks), "files", quiet=True, advice="Try again.", work=Work.MAPS)
     run_tasks(maps.run, step, tasks, store)
     try:
         maps.check_unchanged()

@@ -15,7 +15,7 @@ from prestomap.pipeline.grid import Tile, pixel_hash
 from prestomap.pipeline.grid.polygons import PolygonPixels, hold_centres, pixels_in
 from prestomap.pipeline.job.layer_names import COVERAGE
 from prestomap.pipeline.results.published import PublishedMaps, read_window
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.store import Store
@@ -126,7 +126,7 @@ def sum_parcels(maps: PublishedMaps, layer: Layer, shapes: gpd.GeoSeries, is_sam
 
     layers = _Layers(maps.store, layer, maps.layer(COVERAGE, "coverage"), maps.layer(COVERAGE, "colour"))
     due = list(tasks())
-    run_tasks(maps.run, Step("parcels", len(due), "windows"), due, layers, collect=add)
+    run_tasks(maps.run, Step("parcels", len(due), "windows", work=Work.MAPS), due, layers, collect=add)
     maps.check_unchanged()
     table = pd.DataFrame(counts, columns=_COUNTS).assign(area=areas)
     return ParcelSums(table, outputs, _best_pixels(pd.concat(samples, ignore_index=True)))
