@@ -20,7 +20,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from rasterio.transform import Affine, array_bounds, xy
 
-from prestomap.pipeline.benchmarks.demo.landscape import NAMES, Landscape, smooth_noise
+from prestomap.pipeline.benchmarks.demo.landscape import Landscape, smooth_noise
 from prestomap.pipeline.grid import DEFAULT_METRES, Zone
 from prestomap.stac.bands import OPTICAL, RADAR, SCL
 from prestomap.stac.months import Month
@@ -51,14 +51,19 @@ _COMMON_FIELDS = {"stac_version": "1.1.0", "description": "Synthetic data, gener
 
 
 def write_catalog(
-    folder: Path, land: Landscape, months: Sequence[Month], optical_passes: int = 3, radar_passes: int = 2
+    folder: Path,
+    land: Landscape,
+    months: Sequence[Month],
+    optical_passes: int = 3,
+    radar_passes: int = 2,
+    is_clear: bool = False,
 ) -> Path:
     """Write every source, with so many passes a month, and return the path of `catalog.json`."""
     optical_times = _passes(months, optical_passes, _OPTICAL_HOUR)
     radar_times = _passes(months, radar_passes, _RADAR_HOUR)
     with ThreadPoolExecutor(2) as pool:
         collections = {
-            "sentinel-2-l2a": list(pool.map(partial(_optical, folder, land), optical_times)),
+            "sentinel-2-l2a": list(pool.map(partial(_optical, folder, land, is_clear), optical_times)),
             "sentinel-1-rtc": list(pool.map(partial(_radar, folder, land), radar_times)),
             "weather": [_weather(folder, land, months)],
             "cop-dem-glo-30": [_terrain(folder, land)],
@@ -86,9 +91,10 @@ def _write_collection(folder: Path, name: str, items: list[Json], land: Landscap
     _write_json(folder / name / "collection.json", collection)
 
 
-def footprint(land: Landscape) -> shapely.Geometry:
-    """The landscape's outline in longitude and latitude."""
-    outline = shapely.box(*array_bounds(*land.shape, land.transform)).segmentize(2000)
+def footprint(land: Landscape, margin: int = 0) -> shapely.Geometry:
+    """The landscape's outline in longitude and latitude, less a margin of pixels."""
+    inset = np.array([1, 1, -1, -1]) * margin * DEFAULT_METRES
+    outline = shapely.box(*(array_bounds(*land.shape, land.transform) + inset)).segmentize(2000)
     return shapely.transform(outline, transformer(land.epsg, 4326).transform, interleaved=False)
 
 
@@ -103,13 +109,13 @@ def write_labels(path: Path, land: Landscape, pixels: tuple[NDArray[np.intp], ..
     rows, columns = pixels
     x, y = xy(land.transform, rows, columns)
     lon, lat = transformer(land.epsg, 4326).transform(x, y)
-    truth = {"cover": np.array(NAMES)[land.cover[rows, columns]], "biomass": land.biomass[rows, columns].round(2)}
+    truth = {"cover": np.array(land.names)[land.cover[rows, columns]], "biomass": land.biomass[rows, columns].round(2)}
     pd.DataFrame({"lon": lon.round(7), "lat": lat.round(7), **truth}).to_csv(path, index=False)
 
 
-def write_region(path: Path, land: Landscape) -> None:
+def write_region(path: Path, land: Landscape, margin: int = 0) -> None:
     """A GeoJSON file whose polygon holds just the landscape's pixels."""
-    path.write_text(shapely.to_geojson(footprint(land)))
+    path.write_text(shapely.to_geojson(footprint(land, margin)))
 
 
 def _passes(months: Sequence[Month], count: int, hour: int) -> Iterator[datetime]:
@@ -124,6 +130,10 @@ class _Sky(NamedTuple):
     thickness: Pixels
     is_shadow: NDArray[np.bool_]
     light: Pixels
+
+    @classmethod
+    def clear(cls, shape: tuple[int, int]) -> "_Sky":
+        return cls(np.full(shape, -1, np.float32), np.zeros(shape, bool), np.ones(shape, np.float32))
 
     @classmethod
     def draw(cls, rng: np.random.Generator, shape: tuple[int, int], time: datetime) -> "_Sky":
@@ -142,9 +152,9 @@ class _Sky(NamedTuple):
         return np.asarray(((self.thickness + 0.08) * 2.5).clip(0, 1))
 
 
-def _optical(folder: Path, land: Landscape, time: datetime) -> Json:
+def _optical(folder: Path, land: Landscape, is_clear: bool, time: datetime) -> Json:
     rng = np.random.default_rng([land.seed, 2, time.toordinal()])
-    sky = _Sky.draw(rng, land.shape, time)
+    sky = _Sky.clear(land.shape) if is_clear else _Sky.draw(rng, land.shape, time)
     opacity = sky.opacity
     collection = folder / "sentinel-2-l2a"
     name = f"S2_{time:%Y%m%d}"
@@ -167,7 +177,7 @@ def _optical(folder: Path, land: Landscape, time: datetime) -> Json:
 
 def _scene_classes(land: Landscape, sky: _Sky) -> NDArray[np.uint8]:
     """At 20 m."""
-    classes = np.where(land.cover == NAMES.index("water"), _WATER, _VEGETATION)
+    classes = np.array([_WATER if name == "water" else _VEGETATION for name in land.names])[land.cover]
     classes[sky.is_shadow] = _SHADOW
     classes[sky.thickness > 0] = _THIN_CLOUD
     classes[sky.thickness > 0.3] = _THICK_CLOUD
@@ -201,7 +211,7 @@ def _terrain(folder: Path, land: Landscape) -> Json:
 
 
 def _landcover(folder: Path, land: Landscape, month: Month) -> Json:
-    codes = np.array([_WORLDCOVER.get(name, _CROPLAND) for name in NAMES], np.uint8)
+    codes = np.array([_WORLDCOVER.get(name, _CROPLAND) for name in land.names], np.uint8)
     asset = _write_cog(folder / "esa-worldcover", "map.tif", land, codes[land.cover])
     return _item("cover", land, month.start, {"map": asset}, {})
 

@@ -91,7 +91,7 @@ def _spreading(size: int, spacing: float) -> Pixels:
 
 
 class Landscape:
-    """`cover` (an index into `NAMES`), `biomass` in t/ha and `elevation` in m, on the 10 m grid of a UTM zone."""
+    """`cover` (an index into `names`), `biomass` in t/ha and `elevation` in m, on the 10 m grid of a UTM zone."""
 
     def __init__(
         self, shape: tuple[int, int], epsg: int = 32631, left: int = 499_200, top: int = 5_404_160, seed: int = 0
@@ -99,6 +99,7 @@ class Landscape:
         self.shape = shape
         self.epsg = epsg
         self.seed = seed
+        self.names = NAMES
         self.transform = Affine(DEFAULT_METRES, 0, left, 0, -DEFAULT_METRES, top)
         rng = np.random.default_rng(seed)
         scale = min(1.0, min(shape) / 200)  # A small landscape is to have some of everything too.
@@ -107,7 +108,7 @@ class Landscape:
         shore, tree_line = np.quantile(relief[::4, ::4], [0.06, 0.84])
         self.elevation: Pixels = 120 + 14 * scale * (np.maximum(relief, shore) - shore)
 
-        field_of_pixel, fields = _lay_out_fields(rng, shape, max(scale, 0.4))
+        field_of_pixel, fields = lay_out_fields(rng, shape, max(scale, 0.4))
         field_covers = [NAMES.index(name) for name in _SHARE_OF_FIELDS]
         cover_of_field = rng.choice(field_covers, fields, p=list(_SHARE_OF_FIELDS.values()))
         # Woods on the hills and lakes in the hollows are two more parcels.
@@ -133,7 +134,7 @@ class Landscape:
         ground = ground * self._brightness
         leaf = _LEAF[index] * np.where(cover == _FOREST, 0.65, 1)
         added_by_leaves = self._paint(self._greenness(day) * (leaf - ground)) * self._vigour
-        return _blur(self._paint(ground) + added_by_leaves)
+        return blur(self._paint(ground) + added_by_leaves)
 
     def backscatter(self, day: date, polarisation: str) -> Pixels:
         """Linear power, before speckle."""
@@ -142,7 +143,7 @@ class Landscape:
         structure = self._trait("decibels") * np.where(is_permanent, 1, greenness)
         background = -11.5 if polarisation == "VV" else -19.5 + 3 * greenness
         decibels = structure + background
-        return _blur(self._paint(10 ** (decibels / 10)))
+        return blur(self._paint(10 ** (decibels / 10)))
 
     def _trait(self, name: str) -> _ByParcel:
         """A field of each parcel's `Cover`."""
@@ -175,7 +176,7 @@ def _share_turned(day_of_year: int, turning_day: _ByParcel) -> _ByParcel:
     return np.asarray(1 / (1 + np.exp((turning_day - day_of_year) / _TURNING_DAYS)))
 
 
-def _lay_out_fields(rng: np.random.Generator, shape: tuple[int, int], scale: float) -> tuple[NDArray[np.int32], int]:
+def lay_out_fields(rng: np.random.Generator, shape: tuple[int, int], scale: float) -> tuple[NDArray[np.int32], int]:
     """Each pixel's field, and how many there can be. A district has its own bearing and size of field."""
     rows, columns = shape
     districts = max(2, round(rows * columns / (_DISTRICT_PIXELS * scale) ** 2))
@@ -198,7 +199,7 @@ def _lay_out_fields(rng: np.random.Generator, shape: tuple[int, int], scale: flo
     return field_of_pixel, districts * _STRIPS_IN_A_DISTRICT * _FIELDS_IN_A_STRIP
 
 
-def _blur(values: Pixels) -> Pixels:
+def blur(values: Pixels) -> Pixels:
     for axis in (0, 1):
         values = correlate1d(values, [0.15, 0.7, 0.15], axis, mode="nearest")
     return values

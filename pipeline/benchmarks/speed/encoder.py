@@ -8,9 +8,9 @@ import torch
 
 from prestomap.models.modules import Precision, mixed
 from prestomap.models.presto import objective
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.embed import Embedder
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.embedder import Embedder
 from prestomap.models.presto.masking import hide
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
@@ -18,9 +18,8 @@ from prestomap.models.series import Series
 from prestomap.pipeline.benchmarks.speed.peers import Peer, installed_peers
 from prestomap.pipeline.benchmarks.speed.scene import seconds
 
-_PEER_BATCH_SIZES = (8, 16, 32, 64, 256)
+_PEER_BATCH_SIZES = (8, 16, 32, 64, 512)
 _PEER_PIXELS = 512
-_MATRIX_SIDE = 1536
 _PRETRAINING_BATCH = 256
 
 
@@ -30,20 +29,17 @@ def encoder_rates(weights: Weights, series: Series) -> dict[str, Any]:
     inputs = Inputs.of(series[:_PEER_PIXELS])
     peer_rates = {name: _best_rate(peer, inputs) for name, peer in installed_peers(weights, inputs).items()}
 
-    exact = Embedder(weights, "float32")
-    unfused = Embedder(weights, fused=False)
+    in_torch = Embedder(weights, "float32", compiled=False)
     default = Embedder(weights)
     our_rates = {}
-    for embedder in (exact, unfused, default):
+    for embedder in (in_torch, Embedder(weights, "float32"), default):
         our_rates[_name(embedder)] = len(series) / seconds(partial(embedder, series), repeats=2)
     rate = our_rates[_name(default)]
 
-    products_per_second = rate * _products_per_pixel(weights.config, series)
-    cosines = torch.cosine_similarity(torch.tensor(default(series)), torch.tensor(exact(series)))
+    cosines = torch.cosine_similarity(torch.tensor(default(series)), torch.tensor(in_torch(series)))
     return {
         "pixels_per_second": {name: round(pixels) for name, pixels in (peer_rates | our_rates).items()},
         "ratios": {name: round(rate / peer_rate, 2) for name, peer_rate in peer_rates.items()},
-        "share_of_matmul_peak": round(products_per_second / _peak_products_per_second(default.dtype), 2),
         "lowest_cosine": round(float(cosines.min()), 6),
     }
 
@@ -61,19 +57,6 @@ def _best_rate(peer: Peer, inputs: Inputs) -> float:
 
     times = [seconds(partial(embed_all, size), repeats=2) for size in _PEER_BATCH_SIZES]
     return _PEER_PIXELS / min(times)
-
-
-def _products_per_pixel(config: EncoderConfig, series: Series) -> float:
-    """Multiply-adds of the model as written, for the tokens that these pixels have."""
-    tokens = Inputs.of(series).present().sum(1).double()
-    in_linear_layers = tokens * (4 + 2 * config.mlp_ratio) * config.width**2
-    in_attention = 2 * tokens**2 * config.width
-    return config.depth * float((in_linear_layers + in_attention).mean())
-
-
-def _peak_products_per_second(dtype: torch.dtype) -> float:
-    matrix = torch.randn(_MATRIX_SIDE, _MATRIX_SIDE).to(dtype)
-    return _MATRIX_SIDE**3 / seconds(lambda: matrix @ matrix, repeats=5)
 
 
 def pretraining_rates(series: Series) -> dict[str, Any]:

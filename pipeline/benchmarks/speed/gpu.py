@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from prestomap.models.modules import usable
-from prestomap.models.presto.embed import Embedder
+from prestomap.models.encoder import usable
+from prestomap.models.presto.embedder import Embedder
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import Series

@@ -2,15 +2,12 @@
 
 import importlib
 import importlib.util
-import multiprocessing
-import time
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +15,7 @@ import numpy as np
 import pystac
 
 from prestomap.pipeline.benchmarks.speed.scene import seconds
+from prestomap.pipeline.benchmarks.speed.server import served
 from prestomap.pipeline.cube.composite import Composite, make_together
 from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.job.load import load_job
@@ -45,8 +43,8 @@ def ingest_rates(job_file: Path, cores: int) -> dict[str, Any]:
         local = _optical_cube(job_file, str(folder), cluster)
         times = {"prestomap": seconds(lambda: ours.append(_composite(local)), 3)}
         for name, delay in (("over HTTP", 0), ("with 50 ms a request", _DELAY)):
-            with _served(folder, delay) as url:
-                times[name] = seconds(partial(_composite, _optical_cube(job_file, url, cluster)), 2)
+            with served(folder, delay) as server:
+                times[name] = seconds(partial(_composite, _optical_cube(job_file, server.url, cluster)), 2)
     comparison = {}
     if importlib.util.find_spec("odc") and importlib.util.find_spec("odc.stac"):
         times["odc-stac"] = seconds(lambda: theirs.append(_odc(folder, cores)), 2)
@@ -124,49 +122,3 @@ def _odc(folder: Path, cores: int) -> Any:
         return (
             ((clear.resample(time="MS").median() - 1000) / 1e4).clip(0).compute(scheduler="threads", num_workers=cores)
         )
-
-
-def _serve(folder: Path, delay: float, port: Any) -> None:
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-        disable_nagle_algorithm = True
-
-        def do_GET(self) -> None:
-            time.sleep(delay)
-            path = (folder / self.path.lstrip("/")).resolve()
-            if not (path.is_relative_to(folder.resolve()) and path.is_file()):
-                return self.send_error(404)
-            size = path.stat().st_size
-            wanted = self.headers.get("Range")
-            first, last = map(int, wanted.removeprefix("bytes=").split("-")) if wanted else (0, size)
-            count = min(last + 1, size) - first
-            self.send_response(206 if wanted else 200)
-            self.send_header("Content-Length", str(count))
-            self.send_header("Content-Range", f"bytes {first}-{first + count - 1}/{size}")
-            self.end_headers()
-            if self.command == "GET":
-                with path.open("rb") as file:
-                    self.connection.sendfile(file, first, count)
-            return None
-
-        do_HEAD = do_GET  # noqa: N815
-
-        def log_message(self, *_: Any) -> None:
-            pass
-
-    ThreadingHTTPServer.request_queue_size = 512
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        port.put(server.server_port)
-        server.serve_forever()
-
-
-@contextmanager
-def _served(folder: Path, delay: float) -> Iterator[str]:
-    context = multiprocessing.get_context("spawn")
-    port = context.Queue()
-    server = context.Process(target=_serve, args=(folder, delay, port), daemon=True)
-    server.start()
-    try:
-        yield f"http://127.0.0.1:{port.get(timeout=60)}"
-    finally:
-        server.kill()

@@ -1,9 +1,10 @@
 """Other ways to run Presto's encoder, which ours is timed against."""
 
 import importlib.util
-import io
+import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prestomap.models.presto.encoder import Encoder, EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
+from prestomap.models.presto.embedder import TOKENS_PER_THREAD, packed_batches
+from prestomap.models.presto.encoder import Encoder
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 
 # Embeds a batch. Only its time matters.
 Peer = Callable[[Inputs], object]
 
-_ONNX_INPUTS = ["tokens", "real"]
 _NOVEMBER = 10
 
 
@@ -41,13 +43,24 @@ class PlainEncoder(nn.Module):
         return self.encoder.tokenise(inputs, slots), present.gather(1, slots)
 
 
+class _PooledBlocks(nn.Module):
+    """The graph that prestomap gives torch: no masks, and the mean taken before the last layer."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.encoder.of_tokens(tokens)
+
+
 def installed_peers(weights: Weights, example: Inputs) -> dict[str, Peer]:
     plain = PlainEncoder(weights.encoder().eval())
     peers: dict[str, Peer] = {"plain float32": lambda batch: plain(*plain.tokens(batch))}
     if _is_installed("rslearn") and _is_installed("einops"):
         peers["rslearn"] = _rslearn(weights.config)
     if _is_installed("onnx") and _is_installed("onnxruntime"):
-        peers["ONNX Runtime"] = _onnx(plain, example)
+        peers |= _onnx(plain.encoder, plain.tokens(example.take(slice(8)))[0])
     return peers
 
 
@@ -72,26 +85,28 @@ def _rslearn(config: EncoderConfig) -> Peer:
     return embed
 
 
-def _onnx(plain: PlainEncoder, example: Inputs) -> Peer:
+def _onnx(encoder: Encoder, example_tokens: Tensor) -> dict[str, Peer]:
+    """On packed pixels: the graph as it is, and with the runtime's own dynamic quantisation."""
     runtime = importlib.import_module("onnxruntime")
     runtime.disable_telemetry_events()
-    graph = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        export: Any = torch.onnx.export
-        export(
-            plain,
-            plain.tokens(example.take(slice(8))),
-            graph,
-            input_names=_ONNX_INPUTS,
-            dynamic_axes={name: [0, 1] for name in _ONNX_INPUTS},
-            dynamo=False,
-        )
     options = runtime.SessionOptions()
     options.intra_op_num_threads = 1
-    session = runtime.InferenceSession(graph.getvalue(), options)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        files = {name: Path(folder, f"{name}.onnx") for name in ("float32", "int8")}
+        export: Any = torch.onnx.export
+        export(
+            _PooledBlocks(encoder),
+            (example_tokens,),
+            files["float32"],
+            input_names=["tokens"],
+            dynamic_axes={"tokens": [0, 1]},
+            dynamo=False,
+        )
+        importlib.import_module("onnxruntime.quantization").quantize_dynamic(files["float32"], files["int8"])
+        sessions = {name: runtime.InferenceSession(file, options) for name, file in files.items()}
 
-    def embed(batch: Inputs) -> object:
-        tokens, real = plain.tokens(batch)
-        return session.run(None, {"tokens": np.asarray(tokens), "real": np.asarray(real)})
+    def embed(session: Any, batch: Inputs) -> None:
+        for pixels, slots in packed_batches(batch, TOKENS_PER_THREAD):
+            session.run(None, {"tokens": np.asarray(encoder.tokenise(batch.take(pixels), slots))})
 
-    return embed
+    return {f"ONNX Runtime {name}": partial(embed, session) for name, session in sessions.items()}

@@ -1,15 +1,11 @@
 """Run the benchmarks, and put their figures together."""
 
-import json
 import logging
 import platform
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,23 +16,31 @@ from threadpoolctl import threadpool_limits
 
 from prestomap.models.presto.weights import Weights, resolve_weights
 from prestomap.models.series import Series
+from prestomap.models.simd.cpus import host_kinds
 from prestomap.pipeline.benchmarks.speed import encoder, ingest
+from prestomap.pipeline.benchmarks.speed.commands import command_times
 from prestomap.pipeline.benchmarks.speed.gpu import gpu_rates
 from prestomap.pipeline.benchmarks.speed.loader import loader_rate
 from prestomap.pipeline.benchmarks.speed.meteor import adaptation_rates
 from prestomap.pipeline.benchmarks.speed.scene import write_job
-from prestomap.pipeline.errors import JobError, UnfinishedError
+from prestomap.pipeline.benchmarks.speed.small_plots import series_at_hand
+from prestomap.pipeline.benchmarks.speed.timing import timed_command
+from prestomap.pipeline.benchmarks.speed.traffic import traffic_ratios
+from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import load_job
+from prestomap.pipeline.runtime.journal import past_runs
+from prestomap.pipeline.storage.output import Output
 
 log = logging.getLogger(__name__)
 
-PARTS = ("encoder", "pretraining", "ingest", "exact", "fast", "meteor", "gpu")
+PARTS = ("encoder", "pretraining", "ingest", "traffic", "exact", "fast", "commands", "meteor", "gpu")
+_OF_THE_AUDIT = ("agreement_alone", "agreement", "lower_bound", "exact_share", "accuracy_loss")
 
 
 def bench(
     only: Collection[str] = (), side: int = 1024, weights: str = "presto", folder: Path | None = None
 ) -> dict[str, Any]:
-    """`side` is that of the landscape for ingest and exact mode; fast mode's is twice that. `folder` keeps them."""
+    """`side` is that of the landscape for ingest and exact mode; the others follow from it. `folder` keeps them."""
     unknown = set(only) - set(PARTS)
     if unknown:
         raise JobError(f"--only is {min(unknown)}. Use {', '.join(PARTS)}.")
@@ -57,23 +61,33 @@ def bench(
             log.info("bench: %s", part)
             if part == "ingest":
                 figures[part] = ingest.ingest_rates(write_job(folder, side, 6), machine["cores"])
+            elif part == "traffic":
+                figures[part] = traffic_ratios(folder, 4 * side)
+            elif part == "commands":
+                figures[part] = command_times(folder, side * 5 // 8, weights_file)
             elif part in ("exact", "fast"):
-                size, passes = (side, 6) if part == "exact" else (2 * side, 2)
-                job = write_job(folder, size, passes, inference={"mode": part}, model={"weights": str(weights_file)})
+                size, passes, crops = (side, 6, None) if part == "exact" else (2 * side, 2, series_at_hand())
+                settings: dict[str, Any] = {"inference": {"mode": part}, "model": {"weights": str(weights_file)}}
+                job = write_job(folder, size, passes, crops, **settings)
                 plain = figures["encoder"]["pixels_per_second"]["plain float32"]
-                figures[part] = _whole_job(job, size**2, machine["cores"], plain)
+                landscape = {"landscape": "small plots of real series" if crops else "fields of invented covers"}
+                figures[part] = landscape | _whole_job(job, size**2, machine["cores"], plain)
             elif part == "gpu":
                 figures[part] = gpu_rates(model, series)
             else:
                 figures[part] = _on_one_core(part, model, series)
+            log.info("bench: %s gave %s", part, figures[part])
     return figures
 
 
 def _machine() -> dict[str, Any]:
     features = torch.cpu.get_capabilities()
     cores = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else psutil.cpu_count()
-    instructions = {name: bool(features.get(name)) for name in ("amx_bf16", "avx512_bf16")}
-    return {"cpu": features.get("cpu_name", platform.machine()), "cores": cores} | instructions
+    return {
+        "cpu": features.get("cpu_name", platform.machine()),
+        "cores": cores,
+        "runs": [cpu.name for cpu in host_kinds()],
+    }
 
 
 def _on_one_core(part: str, weights: Weights, series: Series) -> dict[str, Any]:
@@ -100,42 +114,19 @@ def _some_series(job_file: Path) -> Series:
 def _whole_job(job: Path, pixels: int, cores: int, plain: float) -> dict[str, Any]:
     """`map` is timed from the command's start to its end: Ray, fitting, any distilling, and overviews included."""
     shutil.rmtree(job.parent / "out", ignore_errors=True)
-    cube = _command("cube", job)
-    mapped = _command("map", job)
+    cube = timed_command("cube", job)
+    mapped = timed_command("map", job)
+    _, account = next(past_runs(Output(str(job.parent / "out"))))
+    stages = mapped.result["stages"]
+    audit = stages["map"].get("fast", {}).get("cover", {})
     return {
         "pixels": pixels,
-        "seconds": {"cube": cube["seconds"], "map": mapped["seconds"]},
-        "pixels_per_second": round(pixels / mapped["seconds"]),
-        "ratio": round(pixels / mapped["seconds"] / (cores * plain), 2),
-        "core_hours_per_1000_km2": round((cube["seconds"] + mapped["seconds"]) * cores / 3600 * 1e7 / pixels, 3),
-        "peak_megabytes": {key: max(cube[key], mapped[key]) for key in ("driver", "worker")},
-        "head": mapped["stages"]["fit"]["cover"]["head"],
-        **{
-            key: audit[key]
-            for audit in mapped["stages"]["map"].get("fast", {}).values()
-            for key in ("agreement", "lower_bound", "exact_share")
-        },
+        "seconds": {"cube": cube.seconds, "map": mapped.seconds},
+        "seconds_of_steps": {step: tally["seconds"] for step, tally in account["progress"].items() if tally["made"]},
+        "pixels_per_second": round(pixels / mapped.seconds),
+        "ratio": round(pixels / mapped.seconds / (cores * plain), 2),
+        "core_hours_per_1000_km2": round((cube.seconds + mapped.seconds) * cores / 3600 * 1e7 / pixels, 3),
+        "peak_megabytes": {key: max(peak, mapped.peak_megabytes[key]) for key, peak in cube.peak_megabytes.items()},
+        "head": stages["fit"]["cover"]["head"],
+        **{key: round(audit[key], 5) for key in _OF_THE_AUDIT if key in audit},
     }
-
-
-def _command(name: str, job: Path) -> dict[str, Any]:
-    """The command's JSON result, its wall time, and the peak resident memory of its driver and its largest worker."""
-    began = time.perf_counter()
-    peaks = {"driver": 0, "worker": 0}
-    with tempfile.TemporaryFile() as printed:
-        process = psutil.Popen(
-            [sys.executable, "-m", "prestomap.pipeline", name, str(job), "--json"],
-            stdout=printed,
-            stdin=subprocess.DEVNULL,
-        )
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peaks["driver"] = max(peaks["driver"], process.memory_info().rss // 2**20)
-                for child in process.children(recursive=True):
-                    if child.name().startswith("ray::"):
-                        peaks["worker"] = max(peaks["worker"], child.memory_info().rss // 2**20)
-            time.sleep(0.25)
-        if process.returncode:
-            raise UnfinishedError(f"`prestomap {name} {job}` failed, as it says above.")
-        printed.seek(0)
-        return dict(json.load(printed), seconds=round(time.perf_counter() - began, 1), **peaks)

@@ -10,6 +10,7 @@ import yaml
 
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
+from prestomap.pipeline.benchmarks.speed.small_plots import SmallPlots
 from prestomap.pipeline.errors import JobError
 from prestomap.stac.months import Month
 
@@ -17,21 +18,28 @@ log = logging.getLogger(__name__)
 
 MONTHS = Month(2022, 11).onwards(12)
 _MARKER = ".prestomap-bench"
-_LEFT = 491_520
-_TOP = 5_427_200
+LEFT = 491_520
+TOP = 5_427_200
 _LABELS = 1000
 _COLLECTIONS = {"s2": "sentinel-2-l2a", "s1": "sentinel-1-rtc", "weather": "weather", "dem": "cop-dem-glo-30"}
 
 
-def write_job(folder: Path, side: int, passes: int, **settings: Any) -> Path:
-    """A job on a square landscape with `passes` of Sentinel-2 a month. Its files are made once, and then reused."""
-    folder = folder / f"{side}x{passes}"
+def own_folder(folder: Path) -> Path:
     if folder.exists() and any(folder.iterdir()) and not (folder / _MARKER).exists():
         raise JobError(f"{folder} already holds something else. Name another --folder.")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARKER).touch()
+    return folder
+
+
+def write_job(folder: Path, side: int, passes: int, series_file: Path | None = None, **settings: Any) -> Path:
+    """A job on a square landscape with `passes` of Sentinel-2 a month. Its files are made once, and then reused.
+
+    With a file of real series, it is one of small plots.
+    """
+    folder = own_folder(folder / f"{side}x{passes}{'-plots' if series_file else ''}")
     if not (folder / "points.csv").exists():
-        _write_inputs(folder, side, passes)
+        _write_inputs(folder, side, passes, series_file)
     job = {
         "region": {"file": "region.geojson"},
         "period": {"start": str(MONTHS[0]), "months": len(MONTHS)},
@@ -45,10 +53,11 @@ def write_job(folder: Path, side: int, passes: int, **settings: Any) -> Path:
     return folder / "job.yaml"
 
 
-def _write_inputs(folder: Path, side: int, passes: int) -> None:
+def _write_inputs(folder: Path, side: int, passes: int, series_file: Path | None) -> None:
     """The labels come last, so they show that the rest is whole."""
     log.info("bench: generating a synthetic landscape of %d x %d pixels", side, side)
-    land = Landscape((side, side), left=_LEFT, top=_TOP)
+    shape = (side, side)
+    land = SmallPlots(shape, series_file, LEFT, TOP) if series_file else Landscape(shape, left=LEFT, top=TOP)
     catalog.write_catalog(folder / "catalog", land, MONTHS, passes, radar_passes=min(2, passes // 2))
     catalog.write_region(folder / "region.geojson", land)
     catalog.write_labels(folder / "points.csv", land, catalog.label_pixels(land, _LABELS))
