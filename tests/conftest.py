@@ -69,6 +69,17 @@ def no_ray():
         yield
 
 
+@pytest.fixture(scope="module", params=["no_ray", pytest.param("ray_cluster", marks=pytest.mark.slow)])
+def ray_when_slow(request):
+    """The quick tests do without Ray, and the slow ones run the same on it."""
+    request.getfixturevalue(request.param)
+
+
+def pytest_collection_modifyitems(items):
+    """A test that is slow anyway runs only on Ray."""
+    items[:] = [item for item in items if not (item.get_closest_marker("slow") and "[no_ray" in item.name)]
+
+
 @pytest.fixture(scope="session")
 def farm(tmp_path_factory):
     """45 x 70 synthetic pixels that lie askew to every tile size in use, with five months of scenes."""

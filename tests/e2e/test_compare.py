@@ -80,6 +80,7 @@ def test_renaming_merging_or_giving_up_classes_makes_no_fit_better(farm, folder)
     assert comparison.fits[1].test.score.accuracy == pytest.approx(comparison.fits[0].test.score.accuracy, abs=0.05)
 
 
+@pytest.mark.slow
 def test_more_labels_and_an_encoder_are_compared_on_the_latest_labels_and_the_test(farm, folder):
     pd.read_csv(folder / "train.csv")[:30].to_csv(folder / "few.csv", index=False)
     compared(farm, folder, {"labels": "few.csv"}, {"head": "auto", "features": "auto", "test": "test.csv"})

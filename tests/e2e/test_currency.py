@@ -143,7 +143,7 @@ def test_a_second_map_leaves_the_first_ones_estimate_and_export(farm):
     job = job_of(farm)
     sample = pd.read_csv(pipeline.assess(job, size=80)["sample"])
     east, north = catalog.transformer(4326, LAND.epsg).transform(sample["lon"], sample["lat"])
-    sample["cover"] = np.array(catalog.NAMES)[LAND.cover[rasterio.transform.rowcol(LAND.transform, east, north)]]
+    sample["cover"] = np.array(LAND.names)[LAND.cover[rasterio.transform.rowcol(LAND.transform, east, north)]]
     sample.to_csv(farm.folder / "reference.csv", index=False)
     pipeline.assess(job, reference=farm.folder / "reference.csv")
     pipeline.export(job, farm.folder / "handed-on", ["cover"])
@@ -312,6 +312,7 @@ def test_growth_keeps_the_weather_of_other_months(tmp_path):
     assert grown.temperature_2m[1].notnull().all()
 
 
+@pytest.mark.slow
 def test_tiles_that_were_mapped_while_their_weather_was_gone_are_mapped_again_when_it_is_back(farm, tmp_path):
     """The region grows onto other cells, and into another zone."""
     kelvin = np.broadcast_to(28_000 + 100 * np.arange(20, dtype="uint16"), (20, 20))
@@ -343,6 +344,7 @@ def test_tiles_that_were_mapped_while_their_weather_was_gone_are_mapped_again_wh
         xr.testing.assert_equal(grown, fresh)
 
 
+@pytest.mark.slow
 def test_a_label_that_was_added_while_a_scene_was_withdrawn_is_read_again_when_it_is_back(farm):
     listing = farm.folder / "catalog/sentinel-2-l2a/collection.json"
     whole_listing = listing.read_text()

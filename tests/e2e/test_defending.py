@@ -21,7 +21,7 @@ from scipy.spatial.distance import pdist
 
 from prestomap import pipeline
 from prestomap.models import tensor_file
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import NAMES, Landscape
 from prestomap.pipeline.results.exporting import tiles

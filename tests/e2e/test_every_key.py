@@ -28,8 +28,8 @@ from pydantic import BaseModel, ValidationError
 
 from prestomap import pipeline
 from prestomap.models import MeteorWeights
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.embed import PrestoEncoder
-from prestomap.models.presto.encoder import EncoderConfig
 from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
@@ -80,7 +80,7 @@ JOBS = {
     "borrowing": {"maps.cover": {"fitted": "head.safetensors"}, "sources.dem": SOURCES["dem"]},
     "served mask": {"mask": {"raster": "{server}/mask.tif"}},
     "masked by polygons": {"mask": {"file": "masks.gpkg", "layer": "halves", "column": "name", "classes": ["east"]}},
-    "from beyond": {"maps.cover.labels": ["fields.shp", "beyond.gpkg"]},
+    "from beyond": {"maps.cover.labels": ["fields.shp", "astride.gpkg"]},
     "masked by a map": {"mask": {"map": "../sides/out/maps.zarr", "name": "cover", "classes": [1]}},
     "fast": {
         "region.layer": "whole",
@@ -482,6 +482,7 @@ def write_inputs(folder, land):
     write_shapes("relabelled.shp", points, cover=np.roll(cover, 1), side=side, seen=["2022-06-01"] * len(x))
     write_shapes("fields.gpkg", points, "all", cover=cover)
     write_shapes("fields.gpkg", points[3:], "fewer", cover=cover[3:])
+    write_shapes("astride.gpkg", shapely.points(x + 5 * CORNER, y), cover=cover)
     write_shapes("beyond.gpkg", shapely.points(x + 10 * CORNER, y), cover=cover)
     change = land.reflectance(date(2023, 7, 15), "B08") - land.reflectance(date(2023, 5, 15), "B08")
     # Few enough for an untrained network to learn by heart.

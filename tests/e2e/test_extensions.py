@@ -31,7 +31,7 @@ from prestomap.stac.settings import Source
 from tests.support import scenes
 from tests.support.jobs import COLLECTIONS, class_names, read
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("ray_when_slow")
 
 # On the 30 m grid too, and askew to the tiles.
 LEFT, TOP = 501_000, 5_406_600

@@ -47,10 +47,10 @@ def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken
 @pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_leaves_the_stores_readable(farm, clean, tmp_path, monkeypatch):
     class Filling(ingest.CompositeTask):
-        def run(self, shared):
+        def finish(self, *arguments):
             if self.first.sensor.name == "s1":
                 raise OSError(errno.ENOSPC, "No space left on device")
-            return super().run(shared)
+            return super().finish(*arguments)
 
     monkeypatch.setattr(cube, "CompositeTask", Filling)
     result = cli("run", job := farm.job(tmp_path))

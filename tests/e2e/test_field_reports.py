@@ -9,7 +9,7 @@ import shapely
 import xarray as xr
 
 from prestomap import pipeline
-from prestomap.models.presto.embed import Embedder
+from prestomap.models.presto.embedder import Embedder
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series

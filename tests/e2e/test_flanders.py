@@ -24,7 +24,7 @@ def source(data):
 
 
 @pytest.fixture(scope="module")
-def output(source, tmp_path_factory, ray_cluster):
+def output(source, tmp_path_factory, no_ray):
     labels = str(source / "points.csv")
     job = {
         "region": {"bbox": BBOX},
@@ -129,7 +129,7 @@ def two_years_later(catalog, last_month):
 
 
 @pytest.mark.slow
-def test_a_season_of_which_seven_months_have_come_is_mapped_from_last_years_labels(source, tmp_path, ray_cluster):
+def test_a_season_of_which_seven_months_have_come_is_mapped_from_last_years_labels(source, tmp_path, no_ray):
     shutil.copytree(source / "catalog", catalog := tmp_path / "catalog", copy_function=shutil.copyfile)
     for folder in (catalog, *catalog.rglob("*/")):
         folder.chmod(0o755)

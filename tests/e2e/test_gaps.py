@@ -62,6 +62,7 @@ def whole(estate, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_a_season_that_is_rerun_as_months_arrive_equals_a_job_of_just_those_months(estate, short, whole, tmp_path):
     result = cli("run", job_of(estate, tmp_path, absent=summer(2024)))
     assert (right(estate, tmp_path) == right(estate, short)).all()
@@ -90,6 +91,7 @@ def test_a_source_that_stops_mid_season_costs_only_what_it_would_have_told(estat
     assert right(estate, tmp_path).mean() >= right(estate, short).mean() - 0.02
 
 
+@pytest.mark.slow
 def test_a_part_of_the_region_that_lacks_the_summer_is_mapped_as_a_shorter_season(own, short, whole):
     for scene in (each for start in summer(2024) for each in own.folder.glob(f"catalog/*/{start}??")):
         for path in scene.glob("[SV]*.tif"):

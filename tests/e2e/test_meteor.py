@@ -14,7 +14,7 @@ from tests.support import scenes
 from tests.support.chips import write_chip
 from tests.support.jobs import class_names, cli, read, write_job
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("ray_when_slow")
 
 SIDE = 128
 ROWS, COLUMNS = np.mgrid[:SIDE, :SIDE]

@@ -14,7 +14,7 @@ from tests.support.jobs import cli, read, write_job
 from tests.support.provider import API, SECRET, provider
 from tests.support.servers import Reply, file_reply, serve
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("ray_when_slow")
 
 
 def default_job(farm, folder, network, **changes):

@@ -10,7 +10,7 @@ import pytest
 import shapely
 
 from prestomap import pipeline
-from prestomap.models.presto.encoder import EncoderConfig
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.benchmarks.demo.landscape import NAMES, Landscape
 from prestomap.stac.raster import transformer
@@ -189,6 +189,7 @@ def test_a_thousand_samples_cover_the_truth_with_dense_labels_a_rare_class_and_a
     assert all(share <= 0.98 for name, share in coverage.items() if name not in never_missed)
 
 
+@pytest.mark.slow
 def test_a_class_that_the_job_comes_to_ignore_gives_its_land_to_no_other(estate, job):
     sample = labelled_sample(job)
     before = pipeline.assess(job, reference=sample)
