@@ -1,6 +1,7 @@
 """What every torch model here needs: seeds, precision, and weights as plain arrays."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -53,6 +54,17 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool among which torch's own threads are shared out, at least one to each."""
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(max(1, threads // count),)) as pool:
+            yield pool
+    finally:
+        torch.set_num_threads(threads)
 
 
 def arrays_of(module: nn.Module) -> Arrays:

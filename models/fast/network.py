@@ -4,7 +4,6 @@ The encoder's result is a mean over the months that a pixel has. A plain network
 what one network makes of each month is not.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from prestomap.models.encoder import Precision
 from prestomap.models.fast.inputs import month_columns
 from prestomap.models.heads.estimators import Scaler
 from prestomap.models.heads.features import Features
-from prestomap.models.modules import mixed, seeded
+from prestomap.models.modules import mixed, seeded, torch_threads
 from prestomap.models.tensor_file import Arrays
 
 Tensors = dict[str, Tensor]
@@ -125,7 +124,7 @@ def trained(teaching: Teaching, precision: Precision) -> Arrays:
         return torch.autograd.grad(_loss(teaching.goal, outputs, targets[rows]), list(learnt.values()))
 
     optimiser = torch.optim.AdamW(learnt.values(), weight_decay=0.01, fused=True)
-    with ThreadPoolExecutor(_PARTS, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+    with torch_threads(_PARTS) as pool:
         for step, parts in enumerate(torch.from_numpy(batches)):
             for tensor, *of_parts in zip(learnt.values(), *pool.map(gradients, parts), strict=True):
                 tensor.grad = sum(of_parts[1:], of_parts[0])

@@ -1,6 +1,8 @@
 """Fine-tune the whole of Presto with a linear layer, stopping early on held-out places."""
 
 import copy
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from prestomap.models.heads.features import Features
 from prestomap.models.heads.head import Head, Member
 from prestomap.models.heads.out_of_fold import Fit, OutOfFold
 from prestomap.models.heads.training import TrainingSet
-from prestomap.models.modules import arrays_of, mixed
+from prestomap.models.modules import arrays_of, mixed, torch_threads
 from prestomap.models.presto.embed import PrestoEncoder
 from prestomap.models.presto.objective import adamw
 from prestomap.models.presto.tokens import Inputs
@@ -52,13 +54,13 @@ def finetune(presto: PrestoEncoder, series: Series, training: TrainingSet, seed:
     training.check_classes()
     folds = training.folds(seed) if training.can_be_validated else training.blocks.folds(training.strata, seed)
     trainer = _Trainer(presto, series, training, seed)
-    network = trainer.train(train=folds > 0, validation=folds == 0)
-    head = trainer.head(network)
-    validation = trainer.predict(network, folds == 0)
-    if not (assess and training.can_be_validated):
+    is_assessed = assess and training.can_be_validated
+    networks = trainer.train_each([folds > 0, folds > 1] if is_assessed else [folds > 0], validation=folds == 0)
+    head = trainer.head(networks[0])
+    validation = trainer.predict(networks[0], folds == 0)
+    if not is_assessed:
         return Fit(head, training, folds, validation)
-    second_network = trainer.train(train=folds > 1, validation=folds == 0)
-    return Fit(head, training, folds, validation, trainer.predict(second_network, folds <= 1), scored_folds=(1,))
+    return Fit(head, training, folds, validation, trainer.predict(networks[1], folds <= 1), scored_folds=(1,))
 
 
 class _PrestoWithLinear(nn.Module):
@@ -95,6 +97,7 @@ class _Trainer:
         self.presto = presto
         self.training = training
         self.seed = seed
+        self._is_unwanted = False
         self.inputs = Inputs.of(series, presto.device)
         self.device = self.inputs.values.device
         self.pixels = len(series) // len(training.targets)
@@ -104,7 +107,15 @@ class _Trainer:
         self.targets = torch.tensor((training.targets - self.centre) / self.scale, device=self.device)
         self.sample_weights = torch.tensor(training.weights(), dtype=torch.float32, device=self.device)
 
-    def train(self, train: NDArray[np.bool_], validation: NDArray[np.bool_]) -> _PrestoWithLinear:
+    def train_each(self, trains: Sequence[NDArray[np.bool_]], validation: NDArray[np.bool_]) -> list[_PrestoWithLinear]:
+        """On a CPU they are trained side by side, and share its threads."""
+        with torch_threads(len(trains) if self.device.type == "cpu" else 1) as pool:
+            try:
+                return list(pool.map(partial(self._train, validation=validation), trains))
+            finally:
+                self._is_unwanted = True  # After Ctrl-C, the threads must not train on.
+
+    def _train(self, train: NDArray[np.bool_], validation: NDArray[np.bool_]) -> _PrestoWithLinear:
         """The network at the epoch where it did best on the `validation` samples."""
         rng = np.random.default_rng(self.seed)
         network = _PrestoWithLinear(self.presto.weights, self.targets.shape[1], self.pixels).to(self.device)
@@ -120,6 +131,8 @@ class _Trainer:
         for _ in range(_MOST_EPOCHS):
             rows = rng.permutation(np.flatnonzero(train))[:_LONGEST_EPOCH]
             for batch in torch.tensor(rows, device=self.device).split(batch_size):
+                if self._is_unwanted:
+                    return best
                 pixels = torch.tensor(rng.permutation(self.pixels)[:_PIXELS_OF_AN_IMAGE], device=self.device)
                 with mixed(self.presto.precision, self.device):
                     outputs = network(self.inputs, batch, pixels)
