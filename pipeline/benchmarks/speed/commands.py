@@ -31,7 +31,7 @@ _PARTS_OF_MAP = ("smooth", "overviews")
 
 @dataclass(frozen=True)
 class _Size:
-    """`scale` multiplies the labels, samples and steps of training."""
+    """`scale` multiplies the labels. Samples and steps of training grow with the area."""
 
     side: int
     scale: int
@@ -52,7 +52,7 @@ def _cases(size: _Size, folder: Path) -> list[_Case]:
     earlier = {"period": {"start": str(MONTHS[0]), "months": 6}, "output": "earlier"}
     training = {
         "maps": {},
-        "samples": {"pixels": 2000 * size.scale, "landcover": None},
+        "samples": {"pixels": 400, "landcover": None},
         "pretrain": {"epochs": 1, "batch": 256},
     }
     meteor = {"method": "meteor", "task": "segmentation", "weights": "meteor.safetensors", "chip": 32}
