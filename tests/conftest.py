@@ -1,6 +1,7 @@
 import ipaddress
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 # Read when Ray is imported. A Ray that starts by itself has the defaults, and so asks metadata addresses.
@@ -56,10 +57,32 @@ def data():
     return Path(folder).resolve()
 
 
+class _OneRay(ExitStack):
+    """A process can have only one at a time. It is kept until a test needs another kind."""
+
+    settings = None
+
+    def start(self, **settings):
+        if settings != self.settings:
+            self.close()
+            self.enter_context(pipeline.embedded_ray(cpus=2, **settings))
+            self.settings = settings
+
+
 @pytest.fixture(scope="session")
-def ray_cluster():
-    with pipeline.embedded_ray(cpus=2):
-        yield
+def _one_ray():
+    with _OneRay() as ray:
+        yield ray
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(_one_ray):
+    _one_ray.start()
+
+
+@pytest.fixture(scope="module")
+def logical_gpu(_one_ray):
+    _one_ray.start(gpus=1)
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,8 @@ from prestomap.models.series import Series
 TOKENS_PER_THREAD = 2048
 _TOKENS_PER_GPU = 262_144
 _PIXELS_PER_CPU = 8192
-_PIXELS_PER_GPU = 131_072
+# Fused attention takes at most 65,535 at once.
+_PIXELS_PER_GPU = 65_000
 _MOST_KEPT = 4
 
 

@@ -3,10 +3,14 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prestomap.models.presto.config import GROUPS, INPUTS, LANDCOVER_GROUP, LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
 from prestomap.models.presto.tokens import Inputs, month_codes, position_codes, slot_layout
 from prestomap.models.series import MAX_STEPS, NO_LANDCOVER
+
+# cuDNN's attention makes a plan for each new shape, which takes far longer than a batch, and a tile has hundreds.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Attention(nn.Module):
@@ -23,6 +27,9 @@ class Attention(nn.Module):
             # At this head width, its gradient takes three times as long in bfloat16.
             with torch.autocast("cpu", enabled=False):
                 attended = functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), keys)
+        elif query.is_cuda:
+            with sdpa_kernel(_WITHOUT_CUDNN):
+                attended = functional.scaled_dot_product_attention(query, key, value, keys)
         else:
             attended = functional.scaled_dot_product_attention(query, key, value, keys)
         projected: Tensor = self.proj(attended.transpose(1, 2).flatten(2))

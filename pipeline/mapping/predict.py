@@ -15,12 +15,14 @@ from prestomap.pipeline.cube.series import CubeReader, PackedSeries, TileSource
 from prestomap.pipeline.cube.strips import Outcome, all_made
 from prestomap.pipeline.grid import Tile, Zone
 from prestomap.pipeline.methods.protocols import FittedMap, Memo, Pixels
+from prestomap.pipeline.runtime.devices import device_of
 from prestomap.pipeline.runtime.task import Hardware, ModelTask
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
 from prestomap.pipeline.storage.layers import Product
 
 # Pixels that are unpacked at a time. The rest of the tile stays in 16 bits.
-BATCH = 4096
+_CPU_BATCH = 4096
+_GPU_BATCH = 32_768
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Mapper:
         threads = 1 if any(fitted.halo for fitted in context.maps) else hardware.threads
         torch.set_num_threads(threads)
         threadpool_limits(threads)
-        device = "cuda" if hardware.gpu and torch.cuda.is_available() else "cpu"
+        device = device_of(hardware.gpu)
+        self._batch = _GPU_BATCH if hardware.gpu else _CPU_BATCH
         self._context = context
         self._maps = {fitted.product.name: fitted.on(context.precision, device) for fitted in context.maps}
 
@@ -85,8 +88,8 @@ class Mapper:
         reader = self._context.reader
         east, north = tile.pixels(inputs.mask)
         tile_memo = Memo()
-        for start in range(0, len(inputs.data), BATCH):
-            part = slice(start, start + BATCH)
+        for start in range(0, len(inputs.data), self._batch):
+            part = slice(start, start + self._batch)
             series = inputs.data.series(part)
             is_observed = reader.observed_months(series) > 0
             if is_observed.any():

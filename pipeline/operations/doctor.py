@@ -1,9 +1,8 @@
 """`doctor`: try everything that a job depends on, and say what to mend."""
 
-import tempfile
 import uuid
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +17,7 @@ from prestomap.pipeline.labels.read import Labels
 from prestomap.pipeline.labels.region import grid_of, read_region
 from prestomap.pipeline.labels.values import SEVERAL
 from prestomap.pipeline.runtime.cluster import Cluster
+from prestomap.pipeline.runtime.progress import counted
 from prestomap.pipeline.runtime.run import Result, Run
 from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
@@ -27,6 +27,8 @@ from prestomap.stac.privacy import public_url, redact
 from prestomap.stac.probe import probe
 
 _ATTEMPTS = 3
+# It returns what it found, or raises.
+Trial = Callable[[], str]
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,31 @@ class Check:
 
 
 def doctor(job: JobLike) -> list[Check]:
-    """One check for each source and label file, then the output, the weights and Ray. A failure stops no other."""
+    """One check for each source and label file, then the output, the weights and Ray. A failure stops no other.
+
+    What works here is tried again by a worker, whose machine may have other credentials, routes and disks.
+    """
     job = as_job(job)
     region = read_region(job)
     network = job.network.model_copy(update={"attempts": min(job.network.attempts, _ATTEMPTS)})
-    trials: dict[str, Callable[[], str]] = {
+    sources: dict[str, Trial] = {
         kind: partial(probe, source, region, job.period.each_month, network, resolution=job.grid.resolution)
         for kind, source in job.located_sources().items()
     }
-    trials |= {
+    trials = sources | {
         f"maps.{name}": partial(_labels, job, name) for name, spec in job.maps.items() if spec.labels or spec.series
     }
-    trials |= {"output": partial(_output, job), "weights": partial(_weights, job), "ray": partial(_ray, job)}
-    return [_attempt(name, trial) for name, trial in trials.items()]
+    trials |= {"output": partial(_output, job), "weights": partial(_weights, job)}
+    checks = {name: _attempt(name, trial) for name, trial in trials.items()}
+    working = {name: trial for name, trial in sources.items() if checks[name].ok}
+    with closing(Cluster(job.compute)) as cluster:
+        checks["ray"] = _attempt("ray", partial(_ray, job, cluster, working, checks["output"].ok))
+        if checks["ray"].ok and job.compute.gpu is not False and (job.compute.gpu or cluster.total("GPU")):
+            checks["gpu"] = _attempt("gpu", partial(_gpu, cluster))
+    return list(checks.values())
 
 
-def _attempt(name: str, trial: Callable[[], str]) -> Check:
+def _attempt(name: str, trial: Trial) -> Check:
     try:
         return Check(name, True, trial())
     except PrestomapError as error:
@@ -91,17 +102,32 @@ def _classes_in_one_field(labels: Labels) -> list[str]:
 def _output(job: Job) -> str:
     output = Output(job.locate(job.output))
     output.format_version()
-    if output.is_local:  # The trial is to leave no folder behind.
-        nearest = next(folder for folder in (Path(output.root), *Path(output.root).parents) if folder.exists())
-        tempfile.TemporaryFile(dir=nearest).close()
-    else:
-        name = f"{names.MARKER}.{uuid.uuid4().hex}"
-        output.write(name, b"trial")
-        content = output.read(name)
-        output.remove_file(name)
-        if content != b"trial":
-            raise JobError(f"{output.root} does not give back what is written to it. Check its permissions.")
+    with _trial_file(output) as (folder, name):
+        _answer(folder, name)
     return f"{output.root} can be written"
+
+
+@contextmanager
+def _trial_file(output: Output) -> Iterator[tuple[Output, str]]:
+    """Its folder and name. On a disk it goes in the nearest folder that there is, so that none is left behind."""
+    if output.is_local:
+        output = Output(str(next(path for path in (Path(output.root), *Path(output.root).parents) if path.exists())))
+    name = f"{names.MARKER}.{uuid.uuid4().hex}"
+    output.write(name, b"trial")
+    try:
+        yield output, name
+    finally:
+        output.remove_file(name)
+
+
+def _answer(folder: Output, name: str) -> str:
+    if folder.read(name) != b"trial":
+        raise JobError(
+            f"{folder.root} does not give back what was written to it. "
+            "Check its permissions, and that every node has it."
+        )
+    folder.write(name, b"answer")
+    return "it can be written"
 
 
 def _weights(job: Job) -> str:
@@ -121,20 +147,36 @@ def _weights(job: Job) -> str:
 
 
 @dataclass(frozen=True)
-class _TrialTask(Task[Job, None]):
+class _TrialTask(Task[None, list[Check]]):
+    trials: Mapping[str, Trial]
+
     def describe(self, result: str) -> str:
         return "A worker"
 
-    def run(self, shared: Job) -> None:
-        for source in shared.located_sources().values():
-            if source.catalog and "://" not in source.catalog:
-                Path(source.catalog).stat()
+    def run(self, shared: None) -> list[Check]:
+        return [_attempt(name, trial) for name, trial in self.trials.items()]
 
 
-def _ray(job: Job) -> str:
-    advice = "Install this release on every node, and keep the sources and the output where all can reach them."
+def _ray(job: Job, cluster: Cluster, sources: Mapping[str, Trial], with_output: bool) -> str:
     output = Output(job.locate(job.output))
-    with closing(Cluster(job.compute)) as cluster:
-        run = Run(job, output, grid_of(job), cluster, Result(output.root))
-        run_tasks(run, Step("doctor", 1, "task", quiet=True, work=Work.ON_RAY, advice=advice), [_TrialTask()], job)
-        return f"a task ran; the cluster has {cluster.total('CPU'):g} CPUs and {cluster.total('GPU'):g} GPUs"
+    run = Run(job, output, grid_of(job), cluster, Result(output.root))
+    step = Step("doctor", 1, "task", quiet=True, work=Work.ON_RAY, advice="Install this release on every node.")
+    checks: list[Check] = []
+    with ExitStack() as stack:
+        trials = dict(sources)
+        if with_output:
+            trials["output"] = partial(_answer, *stack.enter_context(_trial_file(output)))
+        run_tasks(run, step, [_TrialTask(trials)], collect=lambda _, found: checks.extend(found))
+    failures = [f"{check.name} works here but not on a worker: {check.finding}" for check in checks if not check.ok]
+    if failures:
+        raise JobError(" ".join(failures))
+    size = f"{cluster.total('CPU'):g} CPUs and {cluster.total('GPU'):g} GPUs"
+    return f"a worker tried {', '.join(trials) or 'nothing'} too; the cluster has {size}"
+
+
+def _gpu(cluster: Cluster) -> str:
+    gpu = cluster.gpu
+    if gpu is None:
+        return "it cannot be used, so CPUs do its work"
+    feeders = counted(gpu.feeders(cluster.cores_per_gpu), "core")
+    return f"{gpu.name} ran the encoder at {gpu.pixels_per_second:,.0f} pixels a second, and will be fed by {feeders}"

@@ -1,65 +1,55 @@
-"""A pool of actors that load a model once, follow the size of the cluster, and outlive each other.
+"""A pool of workers that load a model once, follow the size of the cluster, and outlive each other.
 
 Ray Data's pool cannot say which task killed an actor, so that task could be neither named nor set aside.
 """
 
 import itertools
 import threading
-from collections import deque
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import ray
 from ray import ObjectRef
 
 from prestomap.pipeline.errors import UnfinishedError
-from prestomap.pipeline.runtime import remote
+from prestomap.pipeline.runtime import devices, remote
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.in_process import threads_restored
 from prestomap.pipeline.runtime.remote import RETRIES, Waiting
+from prestomap.pipeline.runtime.seats import Seat, cpu_seat, gpu_seat, seats_wanted
 from prestomap.pipeline.runtime.task import Ended, Failures, Hardware, Load, ModelTask
 from prestomap.stac.privacy import redact
 
-_MOST_THREADS = 8
-# One task reads or writes while another computes. A GPU needs many readers to keep it busy.
-_TASKS_PER_CPU_ACTOR = 2
-_TASKS_PER_GPU_ACTOR = 16
-_DEATHS = (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError, ray.exceptions.ObjectLostError)
+_FEEDER_START_SECONDS = 60
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,
+)
 
 
 def through_actors(
     cluster: Cluster, load: Load, shared: Any, tasks: Iterator[Any], most: int, waiting: Waiting
 ) -> Generator[Ended, None, None]:
-    """On a CPU an actor reads in a second thread. For a GPU, tasks on any node read. There are at `most` so many."""
-    hardware = _hardware(cluster, most)
+    """There are at `most` so many tasks. Workers that feed GPUs and workers on CPUs take them side by side."""
     first = next(tasks)
-    tasks = itertools.chain([first], tasks)
-    # Plain tasks do as well if no actor would get a second task. And actors would leave no core for preparations.
-    if not hardware.gpu and (most <= _usable_cpus(cluster) or first.supply):
-        yield from remote.as_tasks(cluster, _once, tasks, [load, hardware, shared], hardware.threads, waiting)
-        return
-    pool = _Pool(cluster, hardware, load, shared, most)
+    on_cpu = cpu_seat(cluster, most, has_preparations=first.supply is not None)
+    pool = _Pool(cluster, load, shared, on_cpu, gpu_seat(cluster), most)
     try:
-        yield from pool.run(tasks, waiting)
+        yield from pool.run(itertools.chain([first], tasks), waiting)
     finally:
         pool.close()
 
 
-def _usable_cpus(cluster: Cluster) -> int:
-    cpus = sum(cluster.node_cpus)
-    return min(cpus, cluster.settings.workers or cpus)
-
-
-def _hardware(cluster: Cluster, tasks: int) -> Hardware:
-    """One core each is cheapest, unless cores would stand idle."""
-    if cluster.gpu:
-        return Hardware(1, gpu=True)
-    return Hardware(max(1, min(_usable_cpus(cluster) // tasks, *cluster.node_cpus, _MOST_THREADS)), gpu=False)
-
-
 class _Host:
     def __init__(self, load: Load, shared: Any, hardware: Hardware) -> None:
+        if hardware.gpu:
+            devices.require_working(hardware.gpu)
         self._shared = shared
         self._model = load(shared, hardware)
         self._turn = threading.Lock()
@@ -67,31 +57,35 @@ class _Host:
     def ready(self) -> Failures:
         return {}
 
-    def work(self, task: ModelTask, *already_read: Any) -> Failures:
-        inputs = already_read[0] if already_read else task.read(self._shared, [])
+    def work(self, task: ModelTask, marker: str | None, *supplied: Any) -> Failures:
+        remote.require_shared(marker)
+        inputs = task.read(self._shared, supplied)
         with self._turn:
             outputs = task.compute(self._model, inputs)
         task.write(self._shared, outputs)
         return task.failures()
 
 
-def _read(task: ModelTask, shared: Any, *supplied: Any) -> Any:
-    return task.read(shared, supplied)
-
-
-def _once(task: ModelTask, load: Load, hardware: Hardware, shared: Any, *supplied: Any) -> tuple[Failures, None]:
+def _once(load: Load, shared: Any, hardware: Hardware, *work: Any) -> Failures:
     with threads_restored():
-        return _Host(load, shared, hardware).work(task, task.read(shared, supplied)), None
+        return _Host(load, shared, hardware).work(*work)
 
 
 @dataclass(eq=False)
-class _Actor:
+class _Worker:
     """It `is_alone` with a task that may have killed another, so that no second task dies with it."""
 
-    handle: Any
+    seat: Seat
+    actor: Any = None
     is_ready: bool = False
     is_alone: bool = False
     tasks: int = 0
+    asked_at: float = field(default_factory=monotonic)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Another job may hold its GPU, or its node may be gone."""
+        return bool(self.seat.gpus) and not self.is_ready and monotonic() - self.asked_at > _FEEDER_START_SECONDS
 
 
 @dataclass
@@ -102,124 +96,139 @@ class _Attempt:
 
 @dataclass
 class _Call:
-    """What is awaited: an actor's start, or an attempt that `is_reading` or with the actor."""
+    """What is awaited: an attempt, or else an actor's start."""
 
-    actor: _Actor
+    worker: _Worker
     attempt: _Attempt | None = None
-    is_reading: bool = False
 
 
 class _Pool:
-    def __init__(self, cluster: Cluster, hardware: Hardware, load: Load, shared: Any, most: int) -> None:
+    def __init__(self, cluster: Cluster, load: Load, shared: Any, on_cpu: Seat, on_gpu: Seat | None, most: int) -> None:
         self._cluster = cluster
-        self._hardware = hardware
-        self._most = min(most, cluster.settings.workers or most)
-        self._slots = _TASKS_PER_GPU_ACTOR if hardware.gpu else _TASKS_PER_CPU_ACTOR
-        # A GPU's actor holds no CPU, or on a small node it could leave none for its readers.
-        self._cpus = 0 if hardware.gpu else hardware.threads
-        self._gpus = int(hardware.gpu)
-        self._host: Any = ray.remote(num_cpus=self._cpus, num_gpus=self._gpus, memory=cluster.worker_memory)(_Host)
-        self._reader = ray.remote(max_retries=RETRIES)(_read)
+        self._on_cpu = on_cpu
+        self._on_gpu = on_gpu
+        self._most = most
+        self._memory = cluster.worker_memory
+        self._host: Any = ray.remote(_Host)
+        self._once = ray.remote(num_cpus=on_cpu.cpus, memory=self._memory, max_retries=0)(_once)
         self._supplier = remote.Supplier(cluster)
         self._load = ray.put(load)
         self._shared = ray.put(shared)
-        self._actors: list[_Actor] = []
+        self._workers: list[_Worker] = []
         self._queue: deque[_Attempt] = deque()
         self._calls: dict[ObjectRef[Any], _Call] = {}
-        self._failed_starts = 0
+        self._failed_starts: Counter[Seat] = Counter()
 
     def close(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor.handle)
+        for worker in list(self._workers):
+            self._drop(worker)
+        remote.abandon([reference for reference, call in self._calls.items() if not call.worker.actor])
 
     def run(self, tasks: Iterator[ModelTask], waiting: Waiting) -> Iterator[Ended]:
         while True:
-            wanted = self._actors_wanted()
-            room = max(0, self._slots * wanted - len(self._queue))
-            self._queue.extend(map(_Attempt, itertools.islice(tasks, room)))
+            wanted = self._wanted()
+            slots = sum(seat.slots * count for seat, count in wanted.items())
+            self._queue.extend(map(_Attempt, itertools.islice(tasks, max(0, slots - len(self._queue)))))
             if not self._queue and not any(call.attempt for call in self._calls.values()):
                 return
+            self._start_workers(wanted)
             self._deal()
-            self._start_actors(wanted)
             finished = remote.wait(list(self._calls))
-            waiting(None if finished else self._cluster.shortage(self._cpus, self._gpus))
+            waiting(None if finished else self._cluster.shortage(self._on_cpu.cpus))
             for reference in finished:
                 yield from self._collect(reference)
 
-    def _actors_wanted(self) -> int:
-        """As many as fit; on a cluster a few more, whose wait for room is what makes it grow."""
-        fit = int(self._cluster.total("GPU") if self._hardware.gpu else self._cluster.total("CPU") // self._cpus)
-        surplus = 0 if self._cluster.is_embedded else max(2, fit // 2)
-        return max(1, min(self._most, fit + surplus))
+    def _wanted(self) -> dict[Seat, int]:
+        """If no feeder starts, CPUs take their places."""
+        feeders = [worker for worker in self._workers if worker.seat.gpus]
+        are_all_overdue = bool(feeders) and all(feeder.is_overdue for feeder in feeders)
+        return seats_wanted(self._cluster, self._on_cpu, None if are_all_overdue else self._on_gpu, self._most)
 
-    def _start_actors(self, wanted: int) -> None:
-        ready = sum(actor.is_ready for actor in self._actors)
-        while len(self._actors) < min(wanted, ready + len(self._queue)):
-            actor = _Actor(self._host.options(max_concurrency=2).remote(self._load, self._shared, self._hardware))
-            self._actors.append(actor)
-            self._calls[actor.handle.ready.remote()] = _Call(actor)
+    def _start_workers(self, wanted: Mapping[Seat, int]) -> None:
+        """One for each task that no worker is free for."""
+        counts = Counter(worker.seat for worker in self._workers)
+        unserved = len(self._queue) - sum(not (worker.tasks or worker.is_overdue) for worker in self._workers)
+        for seat, count in wanted.items():
+            for _ in range(min(count - counts[seat], unserved)):
+                self._start(seat)
+                unserved -= 1
+
+    def _start(self, seat: Seat) -> None:
+        worker = _Worker(seat, is_ready=not seat.is_actor)
+        self._workers.append(worker)
+        if seat.is_actor:
+            host = self._host.options(
+                num_cpus=seat.cpus, num_gpus=seat.gpus, memory=self._memory, max_concurrency=seat.slots
+            )
+            worker.actor = host.remote(self._load, self._shared, seat.hardware)
+            self._calls[worker.actor.ready.remote()] = _Call(worker)
 
     def _deal(self) -> None:
-        """A task to each idle actor, then a second to each, and so on."""
-        for depth in range(self._slots):
-            for actor in self._actors:
-                if not actor.is_ready or actor.is_alone or actor.tasks != depth:
+        """A task to each idle worker, the GPUs' first, and then a second to each."""
+        workers = sorted(self._workers, key=lambda worker: not worker.seat.gpus)
+        for depth in range(2):
+            for worker in workers:
+                if not worker.is_ready or worker.is_alone or worker.tasks != depth or depth == worker.seat.slots:
                     continue
-                if not self._queue or (depth and not self._may_wait_in_line()):
+                if not self._queue or (depth and not self._may_wait_in_line(worker)):
                     return
-                self._give(actor, self._queue.popleft())
+                self._give(worker, self._queue.popleft())
 
-    def _may_wait_in_line(self) -> bool:
-        """The last tasks are left for whichever actor is free first."""
-        return not self._queue[0].deaths and (self._hardware.gpu or len(self._queue) >= len(self._actors))
+    def _may_wait_in_line(self, worker: _Worker) -> bool:
+        """The last tasks are left for whichever worker is free first."""
+        return not self._queue[0].deaths and (bool(worker.seat.gpus) or len(self._queue) >= len(self._workers))
 
-    def _give(self, actor: _Actor, attempt: _Attempt) -> None:
-        actor.tasks += 1
-        actor.is_alone = bool(attempt.deaths)
-        if self._hardware.gpu:
-            supplied = self._supplier.parts(attempt.task, self._shared)
-            reading = self._reader.remote(remote.without_supply(attempt.task), self._shared, *supplied)
-            self._calls[reading] = _Call(actor, attempt, is_reading=True)
+    def _give(self, worker: _Worker, attempt: _Attempt) -> None:
+        worker.tasks += 1
+        worker.is_alone = bool(attempt.deaths)
+        supplied = self._supplier.parts(attempt.task, self._shared)
+        work = [remote.without_supply(attempt.task), self._cluster.output_marker, *supplied]
+        if worker.actor:
+            reference = worker.actor.work.remote(*work)
         else:
-            self._calls[actor.handle.work.remote(attempt.task)] = _Call(actor, attempt)
+            reference = self._once.remote(self._load, self._shared, worker.seat.hardware, *work)
+        self._calls[reference] = _Call(worker, attempt)
 
     def _collect(self, reference: ObjectRef[Any]) -> Iterator[Ended]:
         call = self._calls.pop(reference)
-        actor = call.actor
+        worker = call.worker
         attempt = call.attempt
         if attempt is None:
-            self._note_start(actor, reference)
-            return
-        if call.is_reading:
-            self._calls[actor.handle.work.remote(remote.without_supply(attempt.task), reference)] = _Call(
-                actor, attempt
-            )
+            self._note_start(worker, reference)
             return
         ended = remote.ended(attempt.task, reference)
-        actor.tasks -= 1
-        actor.is_alone = False
+        worker.tasks -= 1
+        worker.is_alone = False
         has_died = isinstance(ended.error, _DEATHS)
         if has_died:
-            self._drop(actor)
+            self._drop(worker)
         if has_died and attempt.deaths < RETRIES:
             self._queue.append(_Attempt(attempt.task, attempt.deaths + 1))
         else:
             yield ended
 
-    def _note_start(self, actor: _Actor, reference: ObjectRef[Any]) -> None:
+    def _note_start(self, worker: _Worker, reference: ObjectRef[Any]) -> None:
+        seat = worker.seat
         try:
             ray.get(reference)
         except _DEATHS as error:
-            self._drop(actor)
-            self._failed_starts += 1
-            if self._failed_starts > RETRIES * (2 + len(self._actors)):
-                cause = redact(error).strip().splitlines()[-1]
-                raise UnfinishedError(f"No worker could load the model ({cause}). Run the job again.") from None
+            self._drop(worker)
+            self._failed_starts[seat] += 1
+            if self._failed_starts[seat] > RETRIES * (2 + sum(other.seat == seat for other in self._workers)):
+                self._give_up(seat, redact(error).strip().splitlines()[-1])
         else:
-            actor.is_ready = True
-            self._failed_starts = 0
+            worker.is_ready = True
+            self._failed_starts[seat] = 0
 
-    def _drop(self, actor: _Actor) -> None:
-        ray.kill(actor.handle)
-        if actor in self._actors:
-            self._actors.remove(actor)
+    def _give_up(self, seat: Seat, cause: str) -> None:
+        """Feeders that have started work on."""
+        if not seat.gpus:
+            raise UnfinishedError(f"No worker could load the model ({cause}). Run the job again.") from None
+        devices.give_up_gpus(self._cluster.settings, RuntimeError(cause))
+        self._on_gpu = None
+
+    def _drop(self, worker: _Worker) -> None:
+        if worker.actor:
+            ray.kill(worker.actor)
+        if worker in self._workers:
+            self._workers.remove(worker)

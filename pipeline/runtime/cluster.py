@@ -1,32 +1,45 @@
 """Starting or joining a cluster, and what it has."""
 
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Compute
-from prestomap.pipeline.runtime import embedded
+from prestomap.pipeline.runtime import devices, embedded
 
 if TYPE_CHECKING:
     from ray.util.metrics import Counter
 
+log = logging.getLogger(__name__)
+
 _WORKER_BYTES = 2**30
+_PROBE_SECONDS = 60
+_SECONDS_BETWEEN_COUNTS = 1
 
 
 class Cluster:
-    """Joins or starts Ray when there is first work for it, so a job with nothing to do starts none."""
+    """Joins or starts Ray when there is first work for it, so a job with nothing to do starts none.
+
+    `output_marker` is a file of an output on a disk, which every worker must be able to see.
+    """
 
     def __init__(self, settings: Compute, log_file: Path = Path(os.devnull)) -> None:
         self.settings = settings
+        self.output_marker: str | None = None
         self._log_file = log_file
         self._exit = ExitStack()
         self._is_connected = False
         self._units: Counter | None = None
+        self._resources: list[dict[str, float]] = []
+        self._counted_at = -math.inf
 
     def close(self) -> None:
         self._exit.close()
@@ -44,9 +57,9 @@ class Cluster:
         embedded.prepare_import()
         import ray
 
-        self._exit.enter_context(_logging_to(self._log_file))
         if not ray.is_initialized():
             self._start_or_join()
+        self._exit.enter_context(_logging_to(self._log_file))  # Not before: Ray's start removes every handler.
         if self.settings.gpu and embedded.is_running() and not ray.cluster_resources().get("GPU"):
             raise JobError("`compute.gpu` is true, and this machine has no GPU. Remove the key.")
         self._is_connected = True
@@ -58,6 +71,7 @@ class Cluster:
         if not address or address == "local":
             self._exit.enter_context(embedded.embedded_ray())
             return
+        embedded.forget_token()
         try:
             ray.init(address=address, log_to_driver=False, configure_logging=False)
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
@@ -67,11 +81,15 @@ class Cluster:
         self._exit.callback(ray.shutdown)
 
     def _nodes(self) -> list[dict[str, float]]:
+        """Each one's resources. Ray's head is asked at most once a second."""
         self.connect()
         import ray
 
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        return [node["Resources"] for node in nodes if node["Alive"]]
+        if monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            nodes = ray.nodes()  # type: ignore[no-untyped-call]
+            self._resources = [node["Resources"] for node in nodes if node["Alive"]]
+            self._counted_at = monotonic()
+        return self._resources
 
     def total(self, resource: str) -> float:
         """Of CPU or GPU, as it is now."""
@@ -88,21 +106,47 @@ class Cluster:
         return int(min(_WORKER_BYTES, largest))
 
     @property
-    def gpu(self) -> bool:
-        """Whether models are to run on GPUs: as the job says, or else if the cluster has any now."""
-        return bool(self.total("GPU")) if self.settings.gpu is None else self.settings.gpu
+    def cores_per_gpu(self) -> int:
+        """On the node that has the fewest."""
+        return int(min((node.get("CPU", 0) / node["GPU"] for node in self._nodes() if node.get("GPU")), default=1))
+
+    @cached_property
+    def gpu(self) -> devices.Gpu | None:
+        """The kind that models are to run on. It is decided once for a command."""
+        self.connect()
+        return devices.choose_gpu(self.settings, lambda: bool(self.total("GPU")), self._probed_gpu)
+
+    def _probed_gpu(self) -> devices.Gpu:
+        """A job that asks for GPUs waits for one. Any other goes on without, if other jobs hold them all."""
+        import ray
+
+        shortage = self.shortage(0, 1)
+        if shortage:
+            log.warning("The job is waiting for %s.", shortage)
+        probing = ray.remote(num_cpus=0, num_gpus=1)(devices.probe).remote()
+        try:
+            return ray.get(probing, timeout=None if self.settings.gpu else _PROBE_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            ray.cancel(probing, force=True)
+            raise TimeoutError(f"none was free for {_PROBE_SECONDS} s") from None
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
 
     @property
     def is_embedded(self) -> bool:
         self.connect()
         return embedded.is_running()
 
+    def room(self, cpus: float, gpus: float = 0) -> int:
+        """How many workers of this size the nodes can hold."""
+        needs = _needs(cpus, gpus)
+        return sum(min(int(node.get(name, 0) / amount) for name, amount in needs.items()) for node in self._nodes())
+
     def shortage(self, cpus: float, gpus: float = 0, workers: int = 1) -> str | None:
         """What is lacking, if the nodes that there are cannot hold so many workers of this size."""
-        needs = {resource: amount for resource, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
-        room = sum(min(node.get(resource, 0) // amount for resource, amount in needs.items()) for node in self._nodes())
-        if room >= workers:
+        if self.room(cpus, gpus) >= workers:
             return None
+        needs = _needs(cpus, gpus)
         wanted = " and ".join(f"{amount * workers:g} {resource}" for resource, amount in needs.items())
         return f"{wanted}; the cluster has {self.total('CPU'):g} CPU and {self.total('GPU'):g} GPU"
 
@@ -113,6 +157,10 @@ class Cluster:
 
             self._units = self._units or Counter("prestomap_units", "Units of work that ended.", ("stage", "outcome"))
             self._units.inc(units, {"stage": stage, "outcome": outcome})
+
+
+def _needs(cpus: float, gpus: float) -> dict[str, float]:
+    return {resource: amount for resource, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
 
 
 @contextmanager

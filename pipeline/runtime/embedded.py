@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prestomap.pipeline.runtime.variables import variables
+
 # Windows finds the home folder by the second.
 _HOME_VARIABLES = ("HOME", "USERPROFILE")
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Made once, as Ray remembers the first token that a process uses.
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     # Threads that spin while they wait starve the other workers.
     "OMP_WAIT_POLICY": "PASSIVE",
@@ -35,11 +36,19 @@ def prepare_import() -> None:
     os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
 
 
+def forget_token() -> None:
+    """Ray keeps the first token that a process uses, and would show it to every later cluster."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
 @contextmanager
-def embedded_ray(cpus: int | None = None) -> Iterator[None]:
+def embedded_ray(cpus: int | None = None, gpus: int | None = None) -> Iterator[None]:
     """A Ray for this machine alone: it listens on loopback, wants a token, and calls nobody.
 
-    Stages start one when they need it. Wrap several in this to start it only once.
+    Stages start one when they need it. Wrap several in this to start it only once. By default it has all the
+    machine's `cpus` and `gpus`.
     """
     global _running
     prepare_import()
@@ -50,15 +59,17 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
 
     user_home = dict.fromkeys(_HOME_VARIABLES, str(Path.home()))
     was_reachable = ray_constants.ENABLE_RAY_CLUSTER
-    with tempfile.TemporaryDirectory(prefix="prestomap-") as home, _environment(**_SETTINGS):
+    with tempfile.TemporaryDirectory(prefix="prestomap-") as home, variables(_SETTINGS):
         # Without this file in its home, the head asks metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         ray_constants.ENABLE_RAY_CLUSTER = False
+        forget_token()
         try:
-            with _environment(**dict.fromkeys(_HOME_VARIABLES, home), PYTHONUSERBASE=site.getuserbase()):
+            with variables(dict.fromkeys(_HOME_VARIABLES, home) | {"PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
+                    num_gpus=gpus,
                     include_dashboard=False,
                     log_to_driver=False,
                     configure_logging=False,
@@ -70,17 +81,3 @@ def embedded_ray(cpus: int | None = None) -> Iterator[None]:
             _running = False
             ray.shutdown()
             ray_constants.ENABLE_RAY_CLUSTER = was_reachable
-
-
-@contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

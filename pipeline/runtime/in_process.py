@@ -50,7 +50,7 @@ def in_threads(tasks: Iterator[Task[Any, Any]], shared: Any, cpus: float) -> Gen
 def with_model(load: Load, shared: Any, tasks: Iterator[Any]) -> Generator[Ended, None, None]:
     """The model has all the cores."""
     with threads_restored():
-        model = load(shared, Hardware(cores(), gpu=False))
+        model = load(shared, Hardware(cores()))
         latest: dict[Preparations, list[Sequence[Any]]] = {}
 
         def supplied(supply: Supply) -> list[Any]:

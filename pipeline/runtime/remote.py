@@ -2,22 +2,24 @@
 
 import itertools
 import logging
-import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
-from time import monotonic
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray import ObjectRef
 
+from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.runtime.cluster import Cluster
-from prestomap.pipeline.runtime.task import Ended, ModelTask, Preparations, Task
+from prestomap.pipeline.runtime.task import Ended, Failures, ModelTask, Preparations, Task, perform
 from prestomap.stac.privacy import redact
 
 # How often work is begun again after the process that had it died.
 RETRIES = 3
 _SECONDS_BETWEEN_LOOKS = 5
+# Ray does not count disks. So a task that needs more than this reserves more cores, and fewer share a node.
+_DISK_OF_A_CORE = 4 * 2**30
 
 # Told what is being waited for, whenever nothing has ended for a while.
 Waiting = Callable[[str | None], None]
@@ -55,36 +57,40 @@ def _prepare(task: Task[Any, Sequence[Any]], shared: Any, earlier_end: None) -> 
     return [*task.run(shared), None]
 
 
+def require_shared(marker: str | None) -> None:
+    """Or each node would write to a folder of its own, and its work would be lost with it."""
+    if marker and not Path(marker).exists():
+        raise JobError(
+            f"The output {Path(marker).parent} is not on a disk that every node has. "
+            "Mount it at that path on all of them, or use an object store."
+        )
+
+
+def _perform(task: Task[Any, Any], shared: Any, marker: str | None) -> tuple[Failures, Any]:
+    require_shared(marker)
+    return perform(task, shared)
+
+
 def without_supply(task: Task[Any, Any]) -> Task[Any, Any]:
     """A worker is given its parts, and has no use for what made them."""
     return replace(task, supply=None) if isinstance(task, ModelTask) else task
 
 
 def as_tasks(
-    cluster: Cluster,
-    function: Callable[..., Any],
-    tasks: Iterator[Task[Any, Any]],
-    arguments: Sequence[Any],
-    cpus: float,
-    waiting: Waiting,
+    cluster: Cluster, tasks: Iterator[Task[Any, Any]], shared: Any, cpus: float, waiting: Waiting
 ) -> Generator[Ended, None, None]:
-    """`function(task, *arguments, *supplied)` gives each one's failures and value.
-
-    Tasks are drawn only as workers come free. The last of the arguments is what they share.
-    """
-    remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, memory=cluster.worker_memory, num_returns=2)(function)
-    stored = [ray.put(argument) for argument in arguments]
+    """Tasks are drawn only as workers come free."""
+    remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, memory=cluster.worker_memory, num_returns=2)(_perform)
+    stored = ray.put(shared)
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
-    supplier = Supplier(cluster)
-    sized_at = -math.inf
-    room = 0
     try:
         while True:
-            if monotonic() - sized_at > 2:  # The surplus waits in Ray's queue, which is what makes a cluster grow.
-                sized_at = monotonic()
-                room = cluster.settings.workers or int(2 * sum(cluster.node_cpus) / cpus) + 2
+            # The surplus waits in Ray's queue, which is what makes a cluster grow.
+            room = cluster.settings.workers or int(2 * sum(cluster.node_cpus) / cpus) + 2
             for task in itertools.islice(tasks, max(0, room - len(running))):
-                references: Any = remote.remote(without_supply(task), *stored, *supplier.parts(task, stored[-1]))
+                cpus_for_disk = min(task.scratch_bytes // _DISK_OF_A_CORE, max(cluster.node_cpus))
+                sized = remote.options(num_cpus=cpus_for_disk) if cpus_for_disk > cpus else remote
+                references: Any = sized.remote(task, stored, cluster.output_marker)
                 running[references[0]] = task, references[1]
             if not running:
                 return
@@ -104,7 +110,7 @@ def with_all_values(
     remote = ray.remote(max_retries=RETRIES, num_gpus=int(gpu), num_returns=2)(_run_on)
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
     for task in tasks:
-        references: Any = remote.remote(task, *values)
+        references: Any = remote.remote(task, list(values), cluster.output_marker)
         running[references[0]] = task, references[1]
     try:
         while running:
@@ -117,8 +123,10 @@ def with_all_values(
         abandon(list(running))
 
 
-def _run_on(task: Task[Any, Any], *values: Any) -> tuple[dict[str, BaseException], Any]:
-    return {}, task.run(values)
+def _run_on(task: Task[Any, Any], values: list[ObjectRef[Any]], marker: str | None) -> tuple[Failures, Any]:
+    """They come as one list, since Ray is not made for a task with many thousands of arguments."""
+    require_shared(marker)
+    return {}, task.run(ray.get(values))
 
 
 def wait(references: list[ObjectRef[Any]]) -> list[ObjectRef[Any]]:

@@ -9,10 +9,11 @@ from enum import IntEnum
 from typing import Any, TypeVar
 
 from prestomap.pipeline.errors import BAD_INPUT, UnfinishedError
-from prestomap.pipeline.runtime import in_process
+from prestomap.pipeline.runtime import devices, in_process
 from prestomap.pipeline.runtime.progress import Tally, tally
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.task import Bundle, Ended, Load, Task, perform
+from prestomap.pipeline.runtime.task import Bundle, Ended, Load, Task
+from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.records import SOLE, LostFileError
 from prestomap.stac.errors import ReadError
 from prestomap.stac.privacy import redact
@@ -136,12 +137,10 @@ def is_in_process(run: Run, work: Work) -> bool:
     return is_small and (work == Work.FILES or not run.cluster.is_at_hand)
 
 
-def has_gpu(run: Run) -> bool:
+def gpu_for_fitting(run: Run) -> devices.Gpu | None:
     """For a task that fits a network."""
     if is_in_process(run, Work.SERIES):
-        import torch
-
-        return run.cluster.settings.gpu is None and torch.cuda.is_available()
+        return devices.gpu_of_this_process(run.cluster.settings)
     return run.cluster.gpu
 
 
@@ -173,11 +172,13 @@ def _started(
             else in_process.in_turn(tasks, shared)
         )
     run.cluster.connect()
+    if run.output.is_local and run.output.exists(names.MARKER):
+        run.cluster.output_marker = run.output.url(names.MARKER)
     from prestomap.pipeline.runtime import actors, remote
 
     if load:
         return actors.through_actors(run.cluster, load, shared, tasks, step.total, progress.wait_for)
-    return remote.as_tasks(run.cluster, perform, tasks, [shared], step.cpus, progress.wait_for)
+    return remote.as_tasks(run.cluster, tasks, shared, step.cpus, progress.wait_for)
 
 
 def _started_on_values(

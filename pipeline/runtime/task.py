@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from prestomap.pipeline.grid import Tile
+from prestomap.pipeline.runtime.devices import Gpu
 from prestomap.pipeline.storage.records import TaskResults
 
 Shared = TypeVar("Shared")
@@ -36,6 +37,11 @@ class Task(ABC, Generic[Shared, Value]):
     def tile(self, result: str) -> Tile | None:
         """The tile that a failure of this result leaves unfinished."""
         return None
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that it puts on its node's disk, if that can be more than a core's share."""
+        return 0
 
     @property
     def recorded(self) -> TaskResults:
@@ -97,7 +103,7 @@ class Hardware(NamedTuple):
     """What one loaded model has."""
 
     threads: int
-    gpu: bool
+    gpu: Gpu | None = None
 
 
 # From what the tasks share, the model that they compute with.

@@ -87,7 +87,7 @@ def test_twenty_kills_of_actors_nodes_and_drivers_change_nothing(farm, ray_clust
                             lambda: [
                                 each
                                 for node in nodes.workers
-                                for title in ("_Host", "perform", "_once", "_run_on")
+                                for title in ("_Host", "_perform", "_once", "_run_on")
                                 for each in workers_of(node, title)
                             ]
                         )

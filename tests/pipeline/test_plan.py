@@ -57,7 +57,7 @@ def test_a_region_larger_than_africa_is_tiled_in_under_two_gigabytes(tmp_path):
 def test_the_plan_measures_this_machine_once_and_says_what_fast_mode_would_save(tmp_path, monkeypatch):
     trials = []
     monkeypatch.setattr("pooch.os_cache", lambda _: tmp_path / "cache")
-    monkeypatch.setattr(rates._Trial, "seconds_of_a_pixel", lambda trial: trials.append(trial) or 3.6e-3)
+    monkeypatch.setattr(rates, "_measured_seconds", lambda trial: trials.append(trial) or 3.6e-3)
     job = {"region": {"bbox": [4, 50, 5, 51]}, "period": {"start": "2023-01"}, "embeddings": True, "output": "out"}
     estimate = pipeline.plan(path := write_job(tmp_path, job), search=False).stages["plan"]["estimate"]
     hours = estimate["map_core_hours"]

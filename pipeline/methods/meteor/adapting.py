@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import NDArray
 
 from prestomap.models.card import Adaptation, ModelCard
@@ -20,6 +19,7 @@ from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.grid import PIXEL, Box
 from prestomap.pipeline.job.maps import Map
 from prestomap.pipeline.methods.meteor.examples import Example
+from prestomap.pipeline.runtime.devices import Gpu, device_of
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.label_places import write_places
 
@@ -53,6 +53,7 @@ class AdaptTask(Task[Sequence[Example], None]):
     labelled: pd.DataFrame
     card: ModelCard
     file: str
+    gpu: Gpu | None
 
     def describe(self, result: str) -> str:
         return f"Adapting {self.name}"
@@ -84,7 +85,7 @@ class AdaptTask(Task[Sequence[Example], None]):
         chips = self._chips(examples)
         images = np.stack(chips.images)
         labels = np.stack(chips.labels)
-        meteor = Meteor(self.weights, self.precision, "cuda" if torch.cuda.is_available() else "cpu")
+        meteor = Meteor(self.weights, self.precision, device_of(self.gpu))
         attempts = (self.spec.steps,) if self.spec.steps else _STEPS
         for steps in attempts:
             adapted = meteor.fit(images, labels, None, self.card.classes, steps=steps, step_size=self.spec.step_size)

@@ -19,7 +19,7 @@ from prestomap.pipeline.methods.meteor import examples
 from prestomap.pipeline.methods.meteor.adapting import LEARNT, AdaptTask
 from prestomap.pipeline.methods.meteor.maps import ChipMap
 from prestomap.pipeline.methods.protocols import FittedMap, Method
-from prestomap.pipeline.runtime.run_tasks import Step, gather, has_gpu
+from prestomap.pipeline.runtime.run_tasks import Step, gather, gpu_for_fitting
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import read_file
 from prestomap.pipeline.storage.provenance import Provenance
@@ -135,7 +135,9 @@ class MeteorMethod(Method):
         ]
         labelled = labels.pixels if labels else chosen
         file = names.adapted_network(self._job.period, name)
-        adapt = AdaptTask(name, spec, weights, self._job.inference.precision, labelled, card, file, results=results)
+        gpu = gpu_for_fitting(run)
+        precision = self._job.inference.precision
+        adapt = AdaptTask(name, spec, weights, precision, labelled, card, file, gpu, results=results)
         gather(
             run,
             Step("adapt", len(reads), "examples"),
@@ -143,7 +145,7 @@ class MeteorMethod(Method):
             source,
             Step("adapt", 1, "networks", quiet=True),
             [adapt],
-            gpu=has_gpu(run),
+            gpu=gpu is not None,
         )
 
 

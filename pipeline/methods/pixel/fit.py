@@ -18,7 +18,7 @@ from prestomap.pipeline.methods.pixel.fitting import FitTask, Fitted
 from prestomap.pipeline.methods.pixel.keeping import settings_of
 from prestomap.pipeline.methods.pixel.survey import Survey
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.run_tasks import Step, gather, has_gpu
+from prestomap.pipeline.runtime.run_tasks import Step, gather, gpu_for_fitting
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.fits import FitFiles, HeldOutScore
 from prestomap.pipeline.storage.provenance import Provenance
@@ -59,7 +59,7 @@ def fit_heads(
                 metres=run.grid.metres,
                 period=str(job.period),
                 settings=settings_of(job, name, encoder.inputs(job).encoder),
-                on_gpu=job.maps[name].head == "finetune" and has_gpu(run),
+                gpu=gpu_for_fitting(run) if job.maps[name].head == "finetune" else None,
                 results=results,
             )
             tasks.append(task)
@@ -117,7 +117,7 @@ def _run(cube: Cube, places: Places, tasks: list[FitTask]) -> dict[str, Fitted]:
     def note(task: FitTask, result: Fitted) -> None:
         fitted[task.name] = result
 
-    gpu = any(task.on_gpu for task in tasks)
+    gpu = any(task.gpu for task in tasks)
     reading = Step("labels", len(places), "tiles")
     gather(run, reading, places.tasks(), cube.reader, Step("fit", len(tasks), "heads"), tasks, note, gpu)
     return fitted

@@ -31,6 +31,7 @@ from prestomap.pipeline.methods.pixel.keeping import files_of_fit
 from prestomap.pipeline.methods.pixel.label_summary import summary_of
 from prestomap.pipeline.methods.pixel.radar import directions_learnt
 from prestomap.pipeline.methods.pixel.survey import Survey
+from prestomap.pipeline.runtime.devices import Gpu, device_of
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.fits import FitFiles
@@ -72,7 +73,7 @@ class FitTask(Task[Sequence[LocatedSeries], Fitted]):
     metres: int
     period: str
     settings: dict[str, Any]
-    on_gpu: bool = False
+    gpu: Gpu | None = None
 
     @property
     def file(self) -> str:
@@ -147,7 +148,7 @@ class FitTask(Task[Sequence[LocatedSeries], Fitted]):
             raise JobError(f"maps.{self.name}: {error}") from None
 
     def _fit(self, labels: Labels, series: Series, plan: GapPlan) -> Head:
-        device = "cuda" if self.on_gpu else "cpu"
+        device = device_of(self.gpu)
         priors = priors_for(self.spec, self.labels.classes)
         if not isinstance(priors, str):  # A class may have lost all of its labels to cloud.
             priors = {name: share for name, share in priors.items() if name in labels.classes}

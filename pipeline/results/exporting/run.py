@@ -1,11 +1,13 @@
 """`export`: every layer of every file's square, then the collection."""
 
 import logging
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel
 
 from prestomap.pipeline.errors import JobError, StaleError
@@ -62,6 +64,12 @@ class _CogTask(Task[Store, None]):
 
     def describe(self, result: str) -> str:
         return f"Writing {self.export_tile.file(self.layer)}"
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The file is made twice, and may not compress."""
+        bands = len(self.layer.extra_coords) or 1
+        return 2 * math.prod(self.export_tile.box.shape) * bands * np.dtype(self.layer.dtype).itemsize
 
     def run(self, shared: Store) -> None:
         with self.recorded.writing() as writer:
