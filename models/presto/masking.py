@@ -1,7 +1,7 @@
 """Which tokens pre-training hides, for a whole batch at once."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -13,10 +13,25 @@ Strategy = Literal["tokens", "groups", "steps", "contiguous"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 
 
+class Draws(NamedTuple):
+    """Random numbers for a batch of `size` pixels, of which only those at some `places` are wanted.
+
+    So a pixel gets the same ones, however the batch is shared among workers.
+    """
+
+    generator: torch.Generator
+    size: int
+    places: Tensor | slice = slice(None)
+
+    def __call__(self, columns: int) -> Tensor:
+        """(pixel, column), from 0 to below 1."""
+        return torch.rand(self.size, columns, generator=self.generator, device=self.generator.device)[self.places]
+
+
 def hide(
     present: Tensor,
     steps: int,
-    generator: torch.Generator,
+    draw: Draws,
     ratio: float = 0.75,
     strategies: Sequence[Strategy] = STRATEGIES,
 ) -> Tensor:
@@ -28,10 +43,6 @@ def hide(
     pixels = len(present)
     device = present.device
     group, step = slot_layout(steps).to(device)
-
-    def draw(columns: int) -> Tensor:
-        return torch.rand(pixels, columns, generator=generator, device=device)
-
     eligible = present & (group != LOCATION_GROUP)
     budget = (eligible.sum(1, keepdim=True) * ratio + 1e-4).long()
     timed = eligible & (group != TERRAIN_GROUP)

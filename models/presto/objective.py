@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from prestomap.models.presto.config import GROUPS, LANDCOVER_GROUP, LOCATION_GROUP
 from prestomap.models.presto.decoder import Autoencoder
+from prestomap.models.presto.masking import Draws
 from prestomap.models.presto.tokens import Inputs, slot_layout
 
 WINDOW = 12
@@ -37,11 +38,9 @@ class Masked(NamedTuple):
     def take(self, pixels: slice) -> "Masked":
         return Masked(self.inputs.take(pixels), self.visible[pixels], self.values[pixels], self.classes[pixels])
 
-    def weights(self) -> Tensor:
-        """What turns the two sums of `errors` into this batch's loss: MSE + w x cross-entropy."""
-        values = self.values.sum().clamp(min=1)
-        classes = self.classes.sum().clamp(min=1)
-        return torch.stack([1 / values, (2 * classes / values).clamp(max=1) / classes])
+    def targets(self) -> Tensor:
+        """How many values are hidden, and how many classes."""
+        return torch.stack([self.values.sum(), self.classes.sum()])
 
     def errors(self, model: Autoencoder) -> Tensor:
         """The sums of squared errors and of cross-entropies. Parts of a batch add up to the whole."""
@@ -51,13 +50,19 @@ class Masked(NamedTuple):
         return torch.stack([squares, functional.cross_entropy(logits.flatten(0, 1), targets, reduction="sum")])
 
 
-def random_window(inputs: Inputs, generator: torch.Generator) -> Inputs:
+def loss_weights(targets: Tensor) -> Tensor:
+    """What turns the two sums of `errors` into the loss of a batch with these `targets`: MSE + w x cross-entropy."""
+    values, classes = targets.clamp(min=1)
+    return torch.stack([1 / values, (2 * classes / values).clamp(max=1) / classes])
+
+
+def random_window(inputs: Inputs, draw: Draws) -> Inputs:
     """Twelve steps in a row of each pixel, from a start of its own. A shorter series stays whole."""
     pixels, steps = inputs.landcover.shape
     device = inputs.values.device
     if steps <= WINDOW:
         return inputs
-    start = torch.randint(steps - WINDOW + 1, (pixels, 1), generator=generator, device=device)
+    start = (draw(1) * (steps - WINDOW + 1)).long().clamp(max=steps - WINDOW)
     index = torch.arange(pixels, device=device)[:, None], start + torch.arange(WINDOW, device=device)
     return Inputs(inputs.values[index], inputs.landcover[index], inputs.months[index], inputs.location)
 

@@ -48,8 +48,8 @@ class TrainingTask(Protocol):
     @property
     def optimiser(self) -> torch.optim.Optimizer: ...
 
-    def batches(self, start: int) -> Iterator[Any]:
-        """Global batches from a step on. Every worker gets the same."""
+    def batches(self, start: int, worker: WorkerContext) -> Iterator[Any]:
+        """What this worker needs of each global batch, from a step on."""
 
     def learn(self, batch: Any, step: int, worker: WorkerContext) -> Tensor:
         """Back-propagate this worker's part of the batch, and return its part of the loss."""
@@ -112,7 +112,7 @@ def train(
     folder.remove_file(PROGRESS)
     work = partial(train_on_worker, make_task, folder, settings.checkpoint_seconds)
     with _showing_progress(stage, start, steps, folder):
-        on_workers(run.cluster, work, settings.workers, folder.below("ray"))
+        on_workers(run, work, settings.workers, folder.below("ray"))
 
     result = TrainingResult.read(folder, resumed_from=start)
     if result is None:
@@ -175,7 +175,7 @@ def train_on_worker(make_task: TaskFactory, folder: Output, checkpoint_seconds: 
     position = checkpoints.restore(folder, task.model, task.optimiser)
     recorder = _Recorder(task, position, folder, checkpoint_seconds) if worker.rank == 0 else None
 
-    for batch in task.batches(position.step):
+    for batch in task.batches(position.step, worker):
         rate = task.learning_rate(position.step, position.history)
         if rate == 0:
             break

@@ -83,7 +83,7 @@ class Metatraining:
         losses = [validation["loss"] for validation in history]
         return self.settings.learning_rate * objective.schedule(losses)
 
-    def batches(self, start: int) -> Iterator[int]:
+    def batches(self, start: int, worker: WorkerContext) -> Iterator[int]:
         """Only the steps: each worker draws its own tasks."""
         return iter(range(start, self.steps))
 

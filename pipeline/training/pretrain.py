@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property, partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from prestomap.models.modules import arrays_of, loaded, mixed, seeded, to_device
 from prestomap.models.presto import objective
 from prestomap.models.presto.config import INPUTS, EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.masking import hide
+from prestomap.models.presto.masking import Draws, hide
 from prestomap.models.presto.objective import Masked
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
@@ -23,14 +24,15 @@ from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import divide_up
 from prestomap.pipeline.job.training import Pretrain
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.train import WorkerContext, stream
+from prestomap.pipeline.runtime.train import WorkerContext
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.provenance import Provenance
 from prestomap.pipeline.training import loop, shards
 from prestomap.pipeline.training.checkpoints import History
+from prestomap.pipeline.training.pools import PoolKey, Pools, Share
 from prestomap.pipeline.training.sample_set import SampleSet
 from prestomap.pipeline.training.samples import make_samples
-from prestomap.pipeline.training.shards import PoolKey, Rows
+from prestomap.pipeline.training.shards import Rows
 from prestomap.pipeline.training.weights import load_weights
 
 log = logging.getLogger(__name__)
@@ -128,22 +130,22 @@ class Pretraining:
     def learning_rate(self, step: int, history: History) -> float:
         return self.settings.learning_rate * objective.schedule(step, self.steps, self.settings.warmup)
 
-    def batches(self, start: int) -> Iterator[Rows]:
+    def batches(self, start: int, worker: WorkerContext) -> Iterator[Share]:
         remaining = [pool for pool in self.schedule if pool.steps.stop > start]
-        contents = stream(self.pools.load, [pool.key for pool in remaining])
-        for pool, content in zip(remaining, contents, strict=False):
-            batches = np.array_split(self.pools.rows_in(content), len(pool.steps))
+        shares = self.pools.stream([pool.key for pool in remaining], worker)
+        for pool, share in zip(remaining, shares, strict=True):
             already_learnt = max(0, start - pool.steps.start)
-            yield from batches[already_learnt:]
+            yield from islice(share.split(len(pool.steps)), already_learnt, None)
 
-    def learn(self, batch: Rows, step: int, worker: WorkerContext) -> Tensor:
+    def learn(self, batch: Share, step: int, worker: WorkerContext) -> Tensor:
         """Masks and weights are those of the global batch, so the update does not depend on the number of workers."""
         masked = self._masked(batch, step)
-        loss_weights = masked.weights()
-        first_row = len(batch) * worker.rank // worker.size
-        end_row = len(batch) * (worker.rank + 1) // worker.size
+        targets = masked.targets()
+        if worker.size > 1:
+            torch.distributed.all_reduce(targets)
+        loss_weights = objective.loss_weights(targets)
         total = torch.zeros((), device=self.device)
-        for part in self._parts(first_row, end_row):
+        for part in self._parts(len(batch.rows)):
             with mixed(self.settings.precision, self.device):
                 errors = masked.take(part).errors(self.network)
                 loss = (errors * loss_weights).sum()
@@ -155,9 +157,9 @@ class Pretraining:
     def validate(self) -> dict[str, float]:
         batch = self._validation_batch
         with mixed(self.settings.precision, self.device):
-            part_errors = [batch.take(part).errors(self.network) for part in self._parts(0, len(batch.visible))]
+            part_errors = [batch.take(part).errors(self.network) for part in self._parts(len(batch.visible))]
             errors = torch.stack(part_errors).sum(0)
-        terms = errors * batch.weights()
+        terms = errors * objective.loss_weights(batch.targets())
         return {"loss": float(terms.sum()), "mse": float(terms[0]), "mean_fill_mse": self._mean_fill_mse}
 
     def files(self) -> dict[str, bytes]:
@@ -167,27 +169,27 @@ class Pretraining:
     def _inputs(self, rows: Rows) -> Inputs:
         return Inputs.from_physical(*decode(rows, self.device))
 
-    def _masked(self, rows: Rows, step: int) -> Masked:
+    def _masked(self, batch: Share, step: int) -> Masked:
         seed = int(fingerprint(self.settings.seed, step)[:15], 16)
         generator = torch.Generator(self.device).manual_seed(seed)
-        inputs = objective.random_window(self._inputs(rows), generator)
+        draws = Draws(generator, batch.size, to_device(batch.places, torch.int64, self.device))
+        inputs = objective.random_window(self._inputs(batch.rows), draws)
         months = inputs.values.shape[1]
-        hidden = hide(inputs.present(), months, generator, self.settings.mask_ratio, self.settings.strategies)
+        hidden = hide(inputs.present(), months, draws, self.settings.mask_ratio, self.settings.strategies)
         return Masked.of(inputs, hidden)
 
-    def _parts(self, start: int, end: int) -> Iterator[slice]:
+    def _parts(self, rows: int) -> Iterator[slice]:
         size = _PART_SIZE[self.device.type]
-        for first in range(start, end, size):
-            yield slice(first, min(first + size, end))
+        for first in range(0, rows, size):
+            yield slice(first, first + size)
 
-    def _first_rows(self, pools: shards.Pools) -> Rows:
-        rows = pools.rows_in(pools.load(PoolKey(epoch=0, number=0)))
-        return rows[: _VALIDATION_SIZE[self.device.type]]
+    def _first_rows(self, pools: Pools) -> Rows:
+        return pools.load(PoolKey(epoch=0, number=0)).rows[: _VALIDATION_SIZE[self.device.type]]
 
     @cached_property
     def _validation_batch(self) -> Masked:
         rows = self._first_rows(self.samples.pools("validation"))
-        return self._masked(rows, _VALIDATION_STEP)
+        return self._masked(Share.whole(rows), _VALIDATION_STEP)
 
     @cached_property
     def _mean_fill_mse(self) -> float:
@@ -236,7 +238,7 @@ def _initial_network(config: EncoderConfig, settings: Pretrain, start: Weights |
     return network
 
 
-def _schedule(pools: shards.Pools, settings: Pretrain) -> list[_PoolSteps]:
+def _schedule(pools: Pools, settings: Pretrain) -> list[_PoolSteps]:
     """Every pool of every epoch, in order."""
     schedule = []
     first_step = 0

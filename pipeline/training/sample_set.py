@@ -15,7 +15,7 @@ from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION, Output, check_format
 from prestomap.pipeline.storage.records import SOLE, Records
-from prestomap.pipeline.training import shards
+from prestomap.pipeline.training.pools import Pools
 from prestomap.pipeline.training.sites import Site
 
 MANIFEST = "manifest.json"
@@ -30,9 +30,9 @@ class SampleSet:
     def records(self) -> Records:
         return Records(self.folder, names.SITE_RECORDS)
 
-    def pools(self, split: str, seed: int = 0) -> shards.Pools:
+    def pools(self, split: str, seed: int = 0) -> Pools:
         files = [(site["file"], site["rows"]) for site in self.manifest["sites"] if site["split"] == split]
-        return shards.Pools(self.folder, self.manifest["months"], files, seed)
+        return Pools(self.folder, self.manifest["months"], files, seed)
 
     def summary(self) -> dict[str, Any]:
         return self.manifest | {"sites": len(self.manifest["sites"])}

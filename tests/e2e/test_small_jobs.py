@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 from prestomap import pipeline
+from prestomap.models.presto.weights import Weights
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
 from tests.support.commands import own_environment
 from tests.support.jobs import Farm, read
@@ -56,3 +57,10 @@ def test_a_rerun_in_fast_mode_with_the_published_weights_imports_no_torch(data, 
 @pytest.mark.slow
 def test_a_job_that_names_an_address_gets_ray_however_small(farm, tmp_path):
     assert "ray" in imported_by(farm.job(tmp_path, maps={}, compute={"address": "local"}), "cube")
+
+
+@pytest.mark.slow
+def test_a_small_job_pretrains_without_ray(farm, tmp_path):
+    job = farm.job(tmp_path, maps={}, samples={"pixels": 25}, pretrain={"width": 32, "depth": 1, "epochs": 1})
+    assert "ray" not in imported_by(job, "pretrain")
+    assert Weights.load(tmp_path / "out/pretrain/encoder.safetensors").config.width == 32

@@ -18,12 +18,14 @@ from prestomap.models.series import CHANNELS
 from prestomap.pipeline.benchmarks.demo import catalog
 from prestomap.pipeline.storage.output import Output
 from prestomap.pipeline.training import shards
+from prestomap.pipeline.training.pools import PoolKey
 from prestomap.pipeline.training.pretrain import decode
+from prestomap.pipeline.training.sample_set import SampleSet
 from prestomap.stac.raster import transformer
 from tests.support import scenes
 from tests.support.commands import started, until, workers_of
 
-pytestmark = pytest.mark.usefixtures("ray_cluster")
+pytestmark = pytest.mark.usefixtures("ray_when_slow")
 
 TINY = {"width": 32, "depth": 1, "decoder_depth": 1, "epochs": 2, "batch": 128, "precision": "float32"}
 
@@ -61,7 +63,7 @@ def sampled(trained, tmp_path):
 
 def test_samples_hold_the_cubes_values_at_their_own_places(farm, trained):
     cube, site = farm.read(trained[0] / "out/cube.zarr"), manifest_of(trained[0])["sites"][20]
-    series = decode(shards.read_rows(Output(str(trained[0] / "out/samples")), site["file"], 3), torch.device("cpu"))
+    series = decode(shards.read_rows(str(trained[0] / "out/samples" / site["file"]), 3), torch.device("cpu"))
     assert series.months[0].tolist() == [4, 5, 6]
     for values, (lat, lon) in zip(series.values.numpy(), series.latlon.numpy(), strict=True):
         pixel = cube.sel(dict(zip("xy", transformer(4326, 32631).transform(lon, lat), strict=True)), method="nearest")
@@ -72,8 +74,8 @@ def test_samples_hold_the_cubes_values_at_their_own_places(farm, trained):
 def test_an_epoch_has_every_training_sample_once_and_no_validation_site(trained):
     sites, folder = manifest_of(trained[0])["sites"], trained[0] / "out/samples"
     own = [(site["file"], site["rows"]) for site in sites if site["split"] == "training"]
-    pools = shards.Pools(Output(str(folder)), 3, own)
-    first, second = (np.frombuffer(pools.load((epoch, 0)), shards.row_type(3)) for epoch in (0, 1))
+    pools = SampleSet(Output(str(folder)), manifest_of(trained[0])).pools("training")
+    first, second = (pools.load(PoolKey(epoch, 0)).rows for epoch in (0, 1))
     stored = pd.concat([pd.read_parquet(folder / name) for name, _ in own])
     assert 0 < len(own) < len(sites)
     assert sorted(first[["latitude", "longitude"]].tolist()) == sorted(

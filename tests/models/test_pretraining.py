@@ -10,7 +10,7 @@ from prestomap.models.modules import loaded
 from prestomap.models.presto import objective
 from prestomap.models.presto.config import LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
-from prestomap.models.presto.masking import STRATEGIES, hide
+from prestomap.models.presto.masking import STRATEGIES, Draws, hide
 from prestomap.models.presto.tokens import Inputs, slot_layout
 from prestomap.models.presto.weights import Weights
 from tests.support.golden import GOLDEN, golden_series
@@ -18,12 +18,16 @@ from tests.support.golden import GOLDEN, golden_series
 batches = st.tuples(st.integers(1, 24), st.sampled_from([0, 0.3, 0.9]), st.integers(0, 999))
 
 
+def draws(pixels):
+    return Draws(torch.Generator().manual_seed(0), pixels)
+
+
 def masks(batch, strategy, ratio=0.75):
     """Which tokens eight pixels have and which are hidden, with each slot's group and step."""
     steps, gaps, seed = batch
     generator, (group, step) = torch.Generator().manual_seed(seed), slot_layout(steps)
     present = (torch.rand(8, len(group), generator=generator) >= gaps) | (group == LOCATION_GROUP)
-    return present, hide(present, steps, generator, ratio, [strategy]), group, step
+    return present, hide(present, steps, Draws(generator, 8), ratio, [strategy]), group, step
 
 
 def test_the_decoder_matches_the_authors(data):
@@ -63,16 +67,14 @@ def test_whole_units_are_hidden_until_one_more_would_not_fit(batch, strategy):
 
 def test_random_tokens_favour_no_slot_and_seldom_make_a_whole_step():
     group, step = slot_layout(12)
-    hidden = hide(
-        torch.ones(4000, len(group), dtype=torch.bool), 12, torch.Generator().manual_seed(0), 0.75, ["tokens"]
-    )
+    hidden = hide(torch.ones(4000, len(group), dtype=torch.bool), 12, draws(4000), 0.75, ["tokens"])
     np.testing.assert_allclose(hidden[:, group != LOCATION_GROUP].float().mean(0), 81 / 109, atol=0.03)
     assert hidden[:, step == 5].all(1).float().mean() == pytest.approx(0.07, abs=0.02)  # About 0.74 ** 9.
 
 
 def test_the_loss_has_no_gap_as_a_target_and_the_model_sees_nothing_hidden():
     inputs, model = Inputs.of(golden_series(12)[0]), Autoencoder(EncoderConfig(32, 1, 2), 1)
-    batch = objective.Masked.of(inputs, hide(inputs.present(), 12, torch.Generator().manual_seed(0)))
+    batch = objective.Masked.of(inputs, hide(inputs.present(), 12, draws(len(inputs.values))))
     assert inputs.values.isnan().any()
     assert inputs.values[batch.values].isfinite().all()
     assert (inputs.landcover[batch.classes] < 9).all()
@@ -84,13 +86,13 @@ def test_the_loss_has_no_gap_as_a_target_and_the_model_sees_nothing_hidden():
     squared = torch.nn.functional.mse_loss(values[batch.values], inputs.values[batch.values])
     entropy = torch.nn.functional.cross_entropy(logits[batch.classes], inputs.landcover[batch.classes])
     expected = squared + min(1, 2 * batch.classes.sum() / batch.values.sum()) * entropy
-    torch.testing.assert_close((batch.errors(model) * batch.weights()).sum(), expected)
+    torch.testing.assert_close((batch.errors(model) * objective.loss_weights(batch.targets())).sum(), expected)
 
 
 def test_each_pixel_gets_its_own_twelve_months_in_a_row():
     steps = torch.arange(24).expand(500, -1)
     inputs = Inputs(steps[..., None].expand(-1, -1, 17).float(), steps, steps % 12, torch.zeros(500, 3))
-    window = objective.random_window(inputs, torch.Generator().manual_seed(0))
+    window = objective.random_window(inputs, draws(500))
     assert window.landcover.shape == (500, 12)
     assert (window.landcover.diff() == 1).all()
     assert (window.months == window.values[..., 0] % 12).all()

@@ -7,11 +7,11 @@ from ray import cloudpickle
 
 from prestomap.pipeline.runtime import actors, in_process, remote
 from prestomap.pipeline.runtime.cluster import Cluster
-from prestomap.pipeline.runtime.task import Ended
+from prestomap.pipeline.runtime.task import Ended, perform
 from prestomap.pipeline.runtime.train import WorkerContext
 from prestomap.pipeline.storage import versions
 from prestomap.pipeline.storage.output import Output
-from prestomap.pipeline.training import loop, pretrain
+from prestomap.pipeline.training import loop
 
 CHANGES = ("write", "duplicate", "rename", "remove_file", "remove_folder")
 
@@ -32,13 +32,13 @@ def _ended(task, function, *arguments):
         return Ended(task, {}, error=sent(error))
 
 
-def _as_tasks(cluster, function, tasks, arguments, cpus, waiting):
-    arguments = sent(arguments)
-    return (_ended(task, function, *arguments) for task in tasks)
+def _as_tasks(cluster, tasks, shared, cpus, waiting):
+    shared = sent(shared)
+    return (_ended(task, perform, shared) for task in tasks)
 
 
 def _with_all_values(cluster, tasks, values, gpu, waiting):
-    return (_ended(task, remote._run_on, *values) for task in tasks)
+    return (_ended(task, lambda task: ({}, task.run(values))) for task in tasks)
 
 
 def _through_actors(cluster, load, shared, tasks, most, waiting):
@@ -51,11 +51,10 @@ def without_ray():
         patch.setattr(remote, "as_tasks", _as_tasks)
         patch.setattr(remote, "with_all_values", _with_all_values)
         patch.setattr(actors, "through_actors", _through_actors)
-        patch.setattr(loop, "on_workers", lambda cluster, work, workers, scratch: work(WorkerContext()))
-        patch.setattr(pretrain, "stream", map)
+        patch.setattr(loop, "on_workers", lambda run, work, workers, scratch: work(WorkerContext()))
         patch.setattr(Cluster, "connect", lambda self: None)
         patch.setattr(Cluster, "is_at_hand", True)
-        patch.setattr(Cluster, "gpu", False)
+        patch.setattr(Cluster, "gpu", None)
         patch.setattr(in_process, "cores", lambda: 1)
         yield
 
