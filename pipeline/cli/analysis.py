@@ -103,7 +103,9 @@ def assess(
     suggest: Annotated[int | None, typer.Option(min=1, max=2000, help="Suggest so many points to label next.")] = None,
     size: Annotated[int, typer.Option(min=2, max=20_000, help="Points in the sample.")] = 500,
     seed: Annotated[int, typer.Option(min=0, help="Of the sample.")] = 0,
-    out: Annotated[Path | None, typer.Option(help="The CSV to write. Else it goes beside the job file.")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="The CSV to write, or its URL. Else it goes beside the job file.")
+    ] = None,
     as_stored: AsStored = False,
     as_json: AsJson = False,
 ) -> None:
@@ -147,7 +149,10 @@ def export(
 def bench(
     only: Annotated[
         str | None,
-        typer.Option(help="Some of encoder, pretraining, ingest, traffic, exact, fast, commands, meteor and gpu."),
+        typer.Option(
+            help="Some of encoder, pretraining, loader, ingest, traffic, exact, fast, commands, meteor, "
+            "feeding and gpu."
+        ),
     ] = None,
     side: Annotated[
         int, typer.Option(min=64, max=4096, help="Pixels across the landscape. Fast mode's is twice that.")
@@ -156,7 +161,7 @@ def bench(
     folder: Annotated[Path | None, typer.Option(help="Keep the synthetic landscapes here, to use them again.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure speed against plain baselines on this machine. It takes about half an hour on two cores."""
+    """Measure speed against plain baselines on this machine. It takes about an hour on two cores."""
     with reporting(as_json):
         import yaml
 

@@ -154,8 +154,11 @@ def submit(
     address: Annotated[
         str, typer.Option(help="The cluster's dashboard, such as http://127.0.0.1:8265.", show_default=False)
     ],
+    options: Annotated[
+        list[str] | None, typer.Argument(help="The command's own options, after --.", show_default=False)
+    ] = None,
     follow: Annotated[bool, typer.Option(help="Show the job's log until it ends. Ctrl-C leaves it running.")] = False,
-    command: Annotated[str, typer.Option(help="The stage to run.")] = "run",
+    command: Annotated[str, typer.Option(help="A stage, or export or assess.")] = "run",
     env: Annotated[
         list[str] | None, typer.Option(help="The name of a variable to pass on. Repeat it for more.")
     ] = None,
@@ -163,7 +166,7 @@ def submit(
 ) -> None:
     """Send the job and its local files to a Ray cluster."""
     with reporting(as_json):
-        show(pipeline.submit(job, address, command, follow, env or ()), as_json)
+        show(pipeline.submit(job, address, command, follow, env or (), options or ()), as_json)
 
 
 @app.command()

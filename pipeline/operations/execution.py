@@ -1,11 +1,9 @@
 """One command's hold on an output: its lock, its cluster, its journal, and what it has to say at the end."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
 
 from prestomap.pipeline.cube.search import Refresh
@@ -20,9 +18,10 @@ from prestomap.pipeline.operations.workflow import COMMANDS, Command, Stage, Wor
 from prestomap.pipeline.runtime import run_tasks, upkeep
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.journal import Journal
+from prestomap.pipeline.runtime.ray_log import ray_log
 from prestomap.pipeline.runtime.run import Result, Run
 from prestomap.pipeline.runtime.task import Task
-from prestomap.pipeline.storage import migration, names
+from prestomap.pipeline.storage import migration
 from prestomap.pipeline.storage.grid_file import check_same_grid
 from prestomap.pipeline.storage.lock import claim
 from prestomap.pipeline.storage.output import Output
@@ -51,9 +50,10 @@ def execute(
         methods = methods_of(job, grid, output) if command.uses_models else []
 
         stack.enter_context(claim(output))
-        cluster = stack.enter_context(closing(Cluster(job.compute, stack.enter_context(_ray_log(output)))))
+        log_file = stack.enter_context(ray_log(output))
+        cluster = stack.enter_context(closing(Cluster(job.compute, log_file.path)))
         run = Run(job, output, grid, cluster, result, Redo.read(output))
-        journal = stack.enter_context(Journal(run, name).kept())
+        journal = stack.enter_context(Journal(run, name, log_file).kept())
         try:
             migration.migrate(output, lambda work: _run_all(run, work))
             upkeep.record_losses(upkeep.all_losses(run) if verify else upkeep.quick_losses(run))
@@ -129,20 +129,3 @@ def _collecting(warnings: list[str]) -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(collector)
-
-
-@contextmanager
-def _ray_log(output: Output) -> Iterator[Path]:
-    """A local file for Ray's log. For an object store it is uploaded at the end."""
-    if output.is_local:
-        path = Path(output.url(names.RAY_LOG))
-        path.parent.mkdir(exist_ok=True)
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "ray.log")
-        try:
-            yield path
-        finally:
-            if path.exists():
-                output.write(names.RAY_LOG, path.read_bytes())

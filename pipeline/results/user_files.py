@@ -17,30 +17,34 @@ from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
 
 SUFFIXES = (".gpkg", ".geojson", ".parquet", ".geoparquet", ".csv")
+# A path, or the URL of an object.
+Location = str | Path
 _DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON"}
 
 
-def check_writable(path: Path, output: Output, option: str) -> None:
+def check_writable(path: Location, output: Output, option: str) -> None:
     """Before any work. A file may be replaced only if a command wrote it, and nobody has changed it since."""
-    if path.suffix.lower() not in SUFFIXES:
+    if Path(path).suffix.lower() not in SUFFIXES:
         raise JobError(f"{option} is {path}. Name a file that ends in one of {', '.join(SUFFIXES)}.")
-    if path.exists() and not (path.is_file() and output.exists(_mark(path.read_bytes()))):
+    folder, name = _holding(path)
+    if folder.exists(name) and (Path(path).is_dir() or not output.exists(_mark(folder.read(name) or b""))):
         raise JobError(f"{path} exists already. Move it, or name another file with {option}.")
 
 
-def write_table(table: pd.DataFrame, path: Path, output: Output, replaceable: bool = False) -> None:
+def write_table(table: pd.DataFrame, path: Location, output: Output, replaceable: bool = False) -> None:
     """As CSV. One that is not `replaceable` is kept even if nobody has changed it, as it may have been handed out."""
     content = csv_text(table).encode("utf-8-sig")
-    if path.is_file() and path.read_bytes() == content:
+    folder, name = _holding(path)
+    if not Path(path).is_dir() and folder.read(name) == content:
         return
-    if path.exists() and not replaceable:
+    if folder.exists(name) and not replaceable:
         raise JobError(f"{path} exists already. Move it, or name another file with --out.")
     _write(content, path, output, "--out")
 
 
-def write_features(features: gpd.GeoDataFrame, path: Path, output: Output, option: str) -> None:
+def write_features(features: gpd.GeoDataFrame, path: Location, output: Output, option: str) -> None:
     """In the format that the name says. CSV and GeoJSON are in longitude and latitude."""
-    suffix = path.suffix.lower()
+    suffix = Path(path).suffix.lower()
     if "parquet" not in suffix:
         features = features.assign(
             **{name: cells.map(_as_json) for name, cells in features.items() if cells.dtype == object}
@@ -49,7 +53,7 @@ def write_features(features: gpd.GeoDataFrame, path: Path, output: Output, optio
         content = csv_text(pd.DataFrame(features.to_crs(4326).to_wkt(rounding_precision=8))).encode("utf-8-sig")
     else:
         with tempfile.TemporaryDirectory(prefix="prestomap-") as folder:
-            staged = Path(folder, path.name)
+            staged = Path(folder, Path(path).name)
             _save(features.to_crs(4326) if suffix == ".geojson" else features, staged)
             content = staged.read_bytes()
     _write(content, path, output, option)
@@ -97,7 +101,12 @@ def _mark(content: bytes) -> str:
     return f"{names.ASSESSMENTS}/written/{hashlib.sha256(content).hexdigest()}"
 
 
-def _write(content: bytes, path: Path, output: Output, option: str) -> None:
+def _holding(path: Location) -> tuple[Output, str]:
+    return Output.holding(str(path) if "://" in str(path) else Path(path).absolute().as_posix())
+
+
+def _write(content: bytes, path: Location, output: Output, option: str) -> None:
     check_writable(path, output, option)
     output.write(_mark(content), b"")
-    Output(str(path.absolute().parent)).write(path.name, content)
+    folder, name = _holding(path)
+    folder.write(name, content)

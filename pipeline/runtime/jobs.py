@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prestomap.pipeline.errors import JobError, UnfinishedError
+from prestomap.pipeline.runtime.embedded import forget_token
+from prestomap.pipeline.runtime.variables import variables
 from prestomap.stac.privacy import public_url
 
 
@@ -21,16 +23,19 @@ class Submission:
         return f"Job {self.id} is {self.state} on {self.address}. `prestomap status` shows its progress."
 
 
-def send(address: str, folder: Path, entrypoint: str, variables: dict[str, str], follow: bool) -> Submission:
+def send(address: str, folder: Path, entrypoint: str, passed_on: dict[str, str], follow: bool) -> Submission:
     """Ray's client sends the token in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
-    if (
-        any(name in os.environ for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"))
-        or Path("~/.ray/auth_token").expanduser().exists()
-    ):
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
     # These would silently take the place of the address that was given.
-    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
-        os.environ.pop(name, None)
+    settings: dict[str, str | None] = {"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}
+    is_token_named = any(name in os.environ for name in ("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"))
+    if is_token_named or Path("~/.ray/auth_token").expanduser().exists():
+        settings["RAY_AUTH_MODE"] = os.environ.get("RAY_AUTH_MODE", "token")
+    with variables(settings):
+        forget_token()
+        return _send(address, folder, entrypoint, passed_on, follow)
+
+
+def _send(address: str, folder: Path, entrypoint: str, passed_on: dict[str, str], follow: bool) -> Submission:
     from ray.exceptions import AuthenticationError
     from ray.job_submission import JobStatus, JobSubmissionClient
 
@@ -38,7 +43,7 @@ def send(address: str, folder: Path, entrypoint: str, variables: dict[str, str],
     address = address if "://" in address else f"http://{address}"
     try:
         client = JobSubmissionClient(address)
-        name = client.submit_job(entrypoint=entrypoint, runtime_env={"working_dir": str(folder), "env_vars": variables})
+        name = client.submit_job(entrypoint=entrypoint, runtime_env={"working_dir": str(folder), "env_vars": passed_on})
     except AuthenticationError:
         raise JobError(f"{address} refused the token. Set RAY_AUTH_TOKEN to the cluster's.") from None
     except (OSError, RuntimeError, ValueError) as error:

@@ -12,6 +12,7 @@ from typing import Any
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.job.public import public_job
 from prestomap.pipeline.runtime import progress
+from prestomap.pipeline.runtime.ray_log import RayLog
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.lock import BEAT_SECONDS, this_process
@@ -24,12 +25,13 @@ _PACKAGES = ("prestomap", "torch", "ray", "numpy", "zarr", "rasterio", "scikit-l
 class Journal:
     """`stale` is why the published maps are not current, if the run has found that they are not."""
 
-    def __init__(self, run: Run, command: str) -> None:
+    def __init__(self, run: Run, command: str, log: RayLog) -> None:
         began = datetime.now(UTC)
         versions = {package: metadata.version(package) for package in _PACKAGES}
         self.stale: str | None = None
         self._run = run
-        self._file = f"{names.RUNS}/{began:%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:6]}.json"
+        self._log = log
+        self._name = f"{began:%Y%m%dT%H%M%S.%f}-{uuid.uuid4().hex[:6]}"
         self._tallies: dict[str, progress.Tally] = {}
         self._heading = {
             "format_version": FORMAT_VERSION,
@@ -52,7 +54,8 @@ class Journal:
             "failures": self._run.failures(),
             "warnings": self._run.result.warnings,
         }
-        self._run.output.write_json(self._file, account)
+        self._run.output.write_json(f"{names.RUNS}/{self._name}.json", account)
+        self._log.upload(self._name)
 
     @contextmanager
     def kept(self) -> Iterator["Journal"]:

@@ -147,3 +147,7 @@ def latest_change(period: object, name: str) -> str:
 
 def change_folder(period: object, name: str, since: object, fingerprint: str) -> str:
     return f"{CHANGE}/{period}/{name}-since-{since}-{fingerprint[:8]}"
+
+
+def run_log(run: str) -> str:
+    return f"logs/{run}.log"

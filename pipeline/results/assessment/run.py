@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.fields import VectorFile, lower
+from prestomap.pipeline.job.schema import check_output_url
 from prestomap.pipeline.labels import tables
 from prestomap.pipeline.labels.region import polygons_of
 from prestomap.pipeline.labels.values import find_column
@@ -53,6 +54,10 @@ class Request:
                 f"--out is {self.out}. It names a .csv file of points or sums, or a .gpkg of points; for estimates, "
                 "use --json."
             )
+        try:
+            check_output_url(str(self.out))
+        except ValueError as error:
+            raise JobError(f"--out: {error}.") from None
         if self.encoding and not (self.reference or self.zones):
             raise JobError("--encoding goes with --reference or --zones. Leave it out.")
         for option, value, choices in (
@@ -72,8 +77,8 @@ class Request:
 
 
 def assess_map(maps: PublishedMaps, name: str, request: Request) -> dict[str, Any]:
-    def path_of(kind: str) -> Path:
-        return Path(request.out or maps.job.locate(f"{name}-{kind}.csv"))
+    def path_of(kind: str) -> str:
+        return str(request.out or maps.job.locate(f"{name}-{kind}.csv"))
 
     subject = Subject(maps, maps.layer(name))
     if request.reference:
@@ -89,7 +94,7 @@ def assess_map(maps: PublishedMaps, name: str, request: Request) -> dict[str, An
     return {"map": name, "period": maps.period} | result
 
 
-def _draw(subject: Subject, size: int, seed: int, path: Path) -> dict[str, Any]:
+def _draw(subject: Subject, size: int, seed: int, path: str) -> dict[str, Any]:
     """The file does not show the map's answer, which would sway whoever labels it: strata have shuffled numbers."""
     subject.check_one_value_a_pixel()
     maps = subject.maps
@@ -117,7 +122,7 @@ def _draw(subject: Subject, size: int, seed: int, path: Path) -> dict[str, Any]:
     design.save(maps.output)
     files = _write_points(table[[POINT, "lon", "lat"]].assign(**{subject.column: ""}, **kept), path, maps.output)
     return {
-        "sample": str(path),
+        "sample": path,
         "files": files,
         "column": subject.column,
         "points": len(table),
@@ -143,7 +148,7 @@ def _against(
     return result
 
 
-def _suggested(subject: Subject, count: int, path: Path) -> dict[str, Any]:
+def _suggested(subject: Subject, count: int, path: str) -> dict[str, Any]:
     suggested = suggestions(subject.maps, subject.layer, subject.training_pixels, count)
     table = pd.DataFrame({POINT: np.arange(len(suggested)) + 1, "lon": suggested["lon"], "lat": suggested["lat"]})
     table = table.assign(**{subject.column: "", DOUBT: suggested["doubt"].astype(float).round(3)})
@@ -152,21 +157,22 @@ def _suggested(subject: Subject, count: int, path: Path) -> dict[str, Any]:
         predicted = suggested["value"].map(names) if names else suggested["value"].astype(float)
         table[user_files.free_name("predicted", table.columns)] = predicted
     files = _write_points(table, path, subject.maps.output)
-    return {"suggestions": str(path), "files": files, "column": subject.column, "points": len(table)}
+    return {"suggestions": path, "files": files, "column": subject.column, "points": len(table)}
 
 
-def _write_points(table: pd.DataFrame, path: Path, output: Output) -> list[str]:
+def _write_points(table: pd.DataFrame, path: str, output: Output) -> list[str]:
     """As CSV and as GeoPackage, under one name."""
-    as_csv = path if path.suffix.lower() == ".csv" else path.with_suffix(".csv")
-    as_package = path if path.suffix.lower() == ".gpkg" else path.with_suffix(".gpkg")
+    stem, _, suffix = path.rpartition(".")
+    as_csv = path if suffix.lower() == "csv" else f"{stem}.csv"
+    as_package = path if suffix.lower() == "gpkg" else f"{stem}.gpkg"
     user_files.check_writable(as_package, output, "--out")
     user_files.write_table(table, as_csv, output)
     places = gpd.points_from_xy(table["lon"], table["lat"], crs=4326)
     user_files.write_features(gpd.GeoDataFrame(table, geometry=places), as_package, output, "--out")
-    return [str(as_csv), str(as_package)]
+    return [as_csv, as_package]
 
 
-def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | None, path: Path) -> dict[str, Any]:
+def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | None, path: str) -> dict[str, Any]:
     features = read_features(zones, settings)
     column = column and find_column(features, column, zones)
     keys = features[column].astype(object).fillna("").map(str) if column else features.index.map(str)
@@ -181,4 +187,4 @@ def _by_zone(subject: Subject, zones: Path, settings: VectorFile, column: str | 
         for key, zone in sums.items()
     ]
     user_files.write_table(pd.DataFrame(rows), path, subject.maps.output, replaceable=True)
-    return {"table": str(path), "zones": sums}
+    return {"table": path, "zones": sums}
