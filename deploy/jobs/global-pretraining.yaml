@@ -9,4 +9,4 @@ samples:
 model: {weights: pretrain}
 pretrain: {workers: 4}
 compute: {gpu: true}
-output: s3://example-bucket/pretraining
+output: az://example-container/pretraining

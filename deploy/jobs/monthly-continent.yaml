@@ -6,4 +6,4 @@ maps:
   crop: {task: classification, labels: fields.gpkg, column: crop, date_column: surveyed}
 cube: {keep: period}
 inference: {mode: fast}
-output: s3://example-bucket/crops
+output: az://example-container/crops

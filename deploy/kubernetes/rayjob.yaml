@@ -1,8 +1,11 @@
 # One job on a cluster that grows from nothing and is deleted at the end. Needs KubeRay 1.6 or later.
+# It is for AKS with workload identity in West Europe, where the default provider keeps its scenes.
+#   kubectl apply -f accounts.yaml
 #   kubectl create configmap prestomap-job --from-file=job.yaml --from-file=region.gpkg --from-file=fields.gpkg
-#   kubectl create secret generic prestomap-storage --from-env-file=STORAGE_KEYS
 #   kubectl apply -f rayjob.yaml
 # A ConfigMap holds 1 MB. For larger label files, mount another volume at /job.
+# On another cloud, annotate the accounts as it asks, and set NO_GCE_CHECK=false for gs://. Keys can go in a secret:
+#   kubectl create secret generic prestomap-storage --from-env-file=STORAGE_KEYS
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -16,20 +19,38 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
-    autoscalerOptions: {idleTimeoutSeconds: 120}
+    autoscalerOptions: {idleTimeoutSeconds: 300}
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0"}
-      template:
-        spec:  # The driver runs here, so it tolerates no spot node.
+      template:  # The driver runs here, so it keeps off spot nodes and asks not to be moved.
+        metadata:
+          labels: &identity {azure.workload.identity/use: "true"}
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+            karpenter.sh/do-not-disrupt: "true"
+        spec:
+          serviceAccountName: prestomap-head
           securityContext: &unprivileged {runAsNonRoot: true, runAsUser: 1000}
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions:
+                      - {key: kubernetes.azure.com/scalesetpriority, operator: NotIn, values: [spot]}
+                      - {key: cloud.google.com/gke-spot, operator: NotIn, values: ["true"]}
+                      - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
+                      - {key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT]}
           containers:
             - name: ray
               image: &image example.org/prestomap:0.1.0
-              envFrom: &storage
-                - secretRef: {name: prestomap-storage}
+              env: &login
+                - {name: AZURE_STORAGE_ACCOUNT_NAME, value: exampleaccount}
+                - {name: AZURE_TOKEN_CREDENTIALS, value: prod}  # Allows workload identity.
+              envFrom: &keys
+                - secretRef: {name: prestomap-storage, optional: true}
               resources:
-                requests: {cpu: "4", memory: 16Gi}
+                requests: {cpu: "4", memory: 16Gi, ephemeral-storage: 20Gi}
                 limits: {memory: 16Gi}
               volumeMounts:
                 - {name: job, mountPath: /job, readOnly: true}
@@ -43,18 +64,26 @@ spec:
         maxReplicas: 100
         rayStartParams: {}
         template:
+          metadata: {labels: *identity}
           spec:
+            serviceAccountName: prestomap-worker
             securityContext: *unprivileged
-            tolerations: &spot
-              - {key: cloud.google.com/gke-spot, operator: Exists}
-              - {key: kubernetes.azure.com/scalesetpriority, operator: Exists}
-              - {key: karpenter.sh/capacity-type, operator: Exists}
-              - {key: nvidia.com/gpu, operator: Exists}
+            affinity: &rather_spot
+              nodeAffinity:
+                preferredDuringSchedulingIgnoredDuringExecution:
+                  - weight: 100
+                    preference:
+                      matchExpressions:
+                        - {key: kubernetes.azure.com/scalesetpriority, operator: In, values: [spot]}
+            tolerations:
+              - &spot {key: kubernetes.azure.com/scalesetpriority, operator: Exists}
             containers:
               - name: ray
                 image: *image
-                envFrom: *storage
+                env: *login
+                envFrom: *keys
                 resources:
+                  requests: {ephemeral-storage: 80Gi}
                   limits: {cpu: "15", memory: 56Gi}
       - groupName: gpu  # It starts only for a job with `compute: {gpu: true}`.
         replicas: 0
@@ -62,12 +91,20 @@ spec:
         maxReplicas: 8
         rayStartParams: {}
         template:
+          metadata: {labels: *identity}
           spec:
+            serviceAccountName: prestomap-worker
             securityContext: *unprivileged
-            tolerations: *spot
+            affinity: *rather_spot
+            tolerations:
+              - *spot
+              - {key: nvidia.com/gpu, operator: Exists}
+              - {key: sku, operator: Equal, value: gpu}
             containers:
               - name: ray
                 image: *image
-                envFrom: *storage
+                env: *login
+                envFrom: *keys
                 resources:
+                  requests: {ephemeral-storage: 80Gi}
                   limits: {cpu: "7", memory: 28Gi, nvidia.com/gpu: "1"}
