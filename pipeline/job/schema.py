@@ -351,12 +351,12 @@ class Job(Section):
             raise JobError(f"`{key}`: {first['msg'].removeprefix('Value error, ')}.") from None
 
     def locate(self, written: str) -> str:
-        """A path or URL from the job file, made absolute."""
+        """A path or URL from the job file, made absolute. It has forward slashes, on Windows too."""
         if "://" in written and not written.startswith("file://"):
             return written
         # Unlike `Path.expanduser`, this leaves a name such as `~$labels.xlsx` as it is.
         path = os.path.expanduser(written.removeprefix("file://"))  # noqa: PTH111
-        return str((self._base / path).resolve())
+        return (self._base / path).resolve().as_posix()
 
     @property
     def sample_period(self) -> Period:

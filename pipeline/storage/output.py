@@ -7,6 +7,7 @@ import logging
 import os
 import posixpath
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -32,6 +33,7 @@ FORMAT_VERSION = 2
 _HARMLESS = {".DS_Store", "Thumbs.db", "lost+found", ".gitkeep"}
 _REQUESTS_AT_ONCE = 16
 _SECONDS_FOR_A_COPY = 300
+_SECONDS_FOR_A_READER = 10
 _STAGED = ".partial"
 # Clients would ask a cloud's metadata address for credentials. On a cloud node, set the variable to allow that.
 _NO_METADATA_ADDRESS = {
@@ -59,6 +61,20 @@ def _is_beyond_the_end(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.EINVAL
     return getattr(error, "status_code", None) == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another process reads the target, which takes a moment."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_READER
+    while True:
+        try:
+            source.replace(target)
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+        else:
+            return
 
 
 @dataclass(frozen=True)
@@ -192,7 +208,7 @@ class Output:
         staged = target.with_name(f"{target.name}.{uuid.uuid4().hex}{_STAGED}")
         try:
             yield staged
-            staged.replace(target)
+            _replace(staged, target)
         finally:
             staged.unlink(missing_ok=True)
 
