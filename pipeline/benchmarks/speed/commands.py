@@ -55,7 +55,7 @@ def _cases(size: _Size, folder: Path) -> list[_Case]:
         "samples": {"pixels": 400, "landcover": None},
         "pretrain": {"epochs": 1, "batch": 256},
     }
-    meteor = {"method": "meteor", "task": "segmentation", "weights": "meteor.safetensors", "chip": 32}
+    meteor = {"method": "meteor", "weights": "meteor.safetensors", "chip": 16}
     # Untrained weights can learn this, and no cloud hides it.
     water = {"classes": {name: "land" for name in NAMES if name != "water"}, "month": str(MONTHS[8]), "bands": [*RADAR]}
     few_labels = {"task": "classification", "labels": "few.csv", "column": "cover"}
@@ -97,6 +97,7 @@ def command_times(folder: Path, side: int, weights_file: Path) -> dict[str, Any]
                 log.info("bench: %s, %d pixels across, by %s", case.name or case.command, size.side, way)
                 for name, duration in _times(case, job, work, way).items():
                     figures.setdefault(name, {})[f"{size.side} {way}"] = round(duration, 1)
+                    log.info("bench: %s took %.1f s", name, duration)
     return figures
 
 

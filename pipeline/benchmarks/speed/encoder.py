@@ -11,7 +11,7 @@ from prestomap.models.presto import objective
 from prestomap.models.presto.config import EncoderConfig
 from prestomap.models.presto.decoder import Autoencoder
 from prestomap.models.presto.embedder import Embedder
-from prestomap.models.presto.masking import hide
+from prestomap.models.presto.masking import Draws, hide
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import Series
@@ -78,12 +78,12 @@ def pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[
     samples, months = inputs.landcover.shape
 
     def step(part_size: int) -> None:
-        hidden = hide(inputs.present(), months, torch.Generator(device))
+        hidden = hide(inputs.present(), months, Draws(torch.Generator(device), len(inputs.values)))
         batch = objective.Masked.of(inputs, hidden)
         for start in range(0, samples, part_size):
             part = batch.take(slice(start, start + part_size))
             with mixed(precision, device):
-                loss = (part.errors(model) * batch.weights()).sum()
+                loss = (part.errors(model) * objective.loss_weights(batch.targets())).sum()
             loss.backward()
         optimiser.step()
         loss.item()  # Waits for a GPU.

@@ -19,8 +19,9 @@ from prestomap.models.series import Series
 from prestomap.models.simd.cpus import host_kinds
 from prestomap.pipeline.benchmarks.speed import encoder, ingest
 from prestomap.pipeline.benchmarks.speed.commands import command_times
+from prestomap.pipeline.benchmarks.speed.feeding import feeding_rates
 from prestomap.pipeline.benchmarks.speed.gpu import gpu_rates
-from prestomap.pipeline.benchmarks.speed.loader import loader_rate
+from prestomap.pipeline.benchmarks.speed.loader import loader_rates
 from prestomap.pipeline.benchmarks.speed.meteor import adaptation_rates
 from prestomap.pipeline.benchmarks.speed.scene import write_job
 from prestomap.pipeline.benchmarks.speed.small_plots import series_at_hand
@@ -33,7 +34,19 @@ from prestomap.pipeline.storage.output import Output
 
 log = logging.getLogger(__name__)
 
-PARTS = ("encoder", "pretraining", "ingest", "traffic", "exact", "fast", "commands", "meteor", "gpu")
+PARTS = (
+    "encoder",
+    "pretraining",
+    "loader",
+    "ingest",
+    "traffic",
+    "exact",
+    "fast",
+    "commands",
+    "meteor",
+    "feeding",
+    "gpu",
+)
 _OF_THE_AUDIT = ("agreement_alone", "agreement", "lower_bound", "exact_share", "accuracy_loss")
 
 
@@ -72,6 +85,10 @@ def bench(
                 plain = figures["encoder"]["pixels_per_second"]["plain float32"]
                 landscape = {"landscape": "small plots of real series" if crops else "fields of invented covers"}
                 figures[part] = landscape | _whole_job(job, size**2, machine["cores"], plain)
+            elif part == "loader":
+                figures[part] = loader_rates(series)
+            elif part == "feeding":
+                figures[part] = feeding_rates(write_job(folder, 2 * side, 2, series_at_hand()), machine["cores"])
             elif part == "gpu":
                 figures[part] = gpu_rates(model, series)
             else:
@@ -96,7 +113,7 @@ def _on_one_core(part: str, weights: Weights, series: Series) -> dict[str, Any]:
     try:
         with threadpool_limits(1):
             if part == "pretraining":
-                return encoder.pretraining_rates(series) | {"loader_samples_per_second": loader_rate(series)}
+                return encoder.pretraining_rates(series)
             return encoder.encoder_rates(weights, series) if part == "encoder" else adaptation_rates()
     finally:
         torch.set_num_threads(threads)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class Server(NamedTuple):
-    """`counts` is shared with the server: the requests for rasters so far, and the bytes sent for them."""
+    """`counts` is shared with the server: the requests for rasters and samples so far, and the bytes sent for them."""
 
     url: str
     counts: Any
@@ -30,7 +30,7 @@ def _serve(folder: Path, delay: float, port: Any, counts: Any) -> None:
             wanted = self.headers.get("Range")
             first, last = map(int, wanted.removeprefix("bytes=").split("-")) if wanted else (0, size)
             count = min(last + 1, size) - first
-            if path.suffix == ".tif":
+            if path.suffix in (".tif", ".parquet"):
                 with counts.get_lock():
                     counts[0] += 1
                     counts[1] += count if self.command == "GET" else 0
