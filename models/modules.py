@@ -57,11 +57,11 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def torch_threads(count: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool among which torch's own threads are shared out, at least one to each."""
+def torch_threads(count: int, each: int) -> Iterator[ThreadPoolExecutor]:
+    """A pool of so many threads, `each` with so many of torch's own."""
     threads = torch.get_num_threads()
     try:
-        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(max(1, threads // count),)) as pool:
+        with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(each,)) as pool:
             yield pool
     finally:
         torch.set_num_threads(threads)

@@ -124,7 +124,7 @@ def trained(teaching: Teaching, precision: Precision) -> Arrays:
         return torch.autograd.grad(_loss(teaching.goal, outputs, targets[rows]), list(learnt.values()))
 
     optimiser = torch.optim.AdamW(learnt.values(), weight_decay=0.01, fused=True)
-    with torch_threads(_PARTS) as pool:
+    with torch_threads(_PARTS, each=1) as pool:
         for step, parts in enumerate(torch.from_numpy(batches)):
             for tensor, *of_parts in zip(learnt.values(), *pool.map(gradients, parts), strict=True):
                 tensor.grad = sum(of_parts[1:], of_parts[0])

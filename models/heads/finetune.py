@@ -109,7 +109,8 @@ class _Trainer:
 
     def train_each(self, trains: Sequence[NDArray[np.bool_]], validation: NDArray[np.bool_]) -> list[_PrestoWithLinear]:
         """On a CPU they are trained side by side, and share its threads."""
-        with torch_threads(len(trains) if self.device.type == "cpu" else 1) as pool:
+        at_once = len(trains) if self.device.type == "cpu" else 1
+        with torch_threads(at_once, each=max(1, torch.get_num_threads() // at_once)) as pool:
             try:
                 return list(pool.map(partial(self._train, validation=validation), trains))
             finally:
