@@ -17,7 +17,9 @@ def test_the_demo_runs_from_a_git_url_in_another_folder_and_stays_on_loopback(tm
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
     subprocess.run([*install, f"git+{repository.as_uri()}"], check=True)
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "PRESTOMAP_"))}
-    options = {"cwd": tmp_path, "env": environment | {"PYTHONPATH": str(tmp_path / "site")}, "text": True}
+    # The demo is small enough to do without Ray, whose sockets are the ones to watch.
+    environment |= {"PYTHONPATH": str(tmp_path / "site"), "RAY_ADDRESS": "local"}
+    options = {"cwd": tmp_path, "env": environment, "text": True}
     origin = subprocess.check_output([sys.executable, "-c", "import prestomap.stac as s; print(s.__file__)"], **options)
     assert origin.startswith(str(tmp_path))
 

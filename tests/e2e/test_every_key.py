@@ -276,7 +276,8 @@ KEYS = {
     "mask.name": Edit("masked by a map", "extra", "mask map:cover"),
     "inference.precision": Edit("plain", "float32", BOTH),
     "inference.mode": Edit("fast", "exact", "map:biomass"),
-    "inference.agreement": Edit("fast", 0.95, "map:biomass"),
+    # One that the student already reaches would be audited again, and leave the tiles as they are.
+    "inference.agreement": Edit("fast", 0.999, "map:biomass"),
     "inference.sample": Edit("fast", 1100, "map:biomass"),
     # Training.
     "samples.pixels": Edit("pretraining", 9, f"samples {PRETRAINED}"),
@@ -354,7 +355,7 @@ def touch_every_file(folder):
 CONTENTS = {
     "a shapefile's table alone": replaced("plain", "fields.dbf", "relabelled.dbf", "cover"),
     "a table of labels": replaced("plain", "points.csv", "fewer.csv", "biomass"),
-    "labels beyond the region": replaced("from beyond", "beyond.gpkg", "two.gpkg", "cover"),
+    "labels beyond the region": replaced("from beyond", "astride.gpkg", "two.gpkg", "cover"),
     "a mask": replaced("plain", "mask.tif", "other-mask.tif", REMAPPED),
     "a served mask": replaced("served mask", "mask.tif", "other-mask.tif", "mask map:cover"),
     "an encoder": replaced("plain", "encoder.safetensors", "other-encoder.safetensors", "cover"),

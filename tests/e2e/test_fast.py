@@ -71,8 +71,8 @@ def test_a_rerun_distils_and_maps_nothing(both):
 @pytest.mark.slow
 def test_a_student_that_misses_its_audit_is_never_used(estate, both, monkeypatch):
     def by_a_stricter_rule(self, steps, *arguments):
-        """No sample can prove that every pixel agrees."""
-        strict = [replace(step, lesson=replace(step.lesson, promise=Promise(1, 1000, 0.01))) for step in steps]
+        """So small a sample cannot prove that nearly every pixel agrees."""
+        strict = [replace(step, lesson=replace(step.lesson, promise=Promise(0.99999, 1000, 0.01))) for step in steps]
         return audit(self, strict, *arguments)
 
     folder = both[3].parent

@@ -81,7 +81,7 @@ def maps_of(forest, weights):
     return {
         "found": common | CHANGE,
         "shown": common | CHANGE | {"labels": str(forest / "cut.csv")},
-        "lake": labelled | {"task": "segmentation"},
+        "lake": labelled | {"task": "segmentation", "steps": 60},
         "chips": labelled | {"task": "classification", "chip": 16},
     }
 

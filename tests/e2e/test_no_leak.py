@@ -49,7 +49,7 @@ def test_a_plan_keeps_no_user_password_or_query(farm, server, tmp_path, url):
     assert leaks(tmp_path / "out") == []
 
 
-@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.usefixtures("ray_when_slow")
 def test_a_key_in_the_path_stays_out_of_a_failed_run_and_of_the_whole_one_after_it(farm, server, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     job = radar_job(farm, tmp_path, f"{server.url}/SECRET/catalog.json", embeddings=True)

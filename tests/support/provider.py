@@ -31,7 +31,7 @@ COPERNICUS_KEY = "rehearsal"
 PASSING_FAULTS = ("429", "500", "503", "cut", "stall")
 # So that a job's usual number of attempts is always enough.
 _MOST_FAULTS_OF_A_FILE = 2
-_USES_OF_A_DOOMED_TOKEN = 90
+_USES_OF_A_DOOMED_TOKEN = 60
 
 
 @dataclass
