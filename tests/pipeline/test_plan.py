@@ -1,13 +1,12 @@
 import json
-import os
 
 import pandas as pd
 import pytest
 
 from prestomap import pipeline
+from prestomap.pipeline.benchmarks.speed.timing import timed_command
 from prestomap.pipeline.operations import rates
 from prestomap.pipeline.runtime.cluster import Cluster
-from tests.support.commands import started
 from tests.support.jobs import cli, write_job
 
 
@@ -47,9 +46,9 @@ def test_doctor_names_a_class_that_has_only_one_field(farm, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_region_larger_than_africa_is_tiled_in_under_two_gigabytes(tmp_path):
     job = {"region": {"bbox": [-10, -25, 40, 28]}, "period": {"start": "2023-01"}, "embeddings": True, "output": "out"}
-    with started("plan", write_job(tmp_path, job), "--no-search", "--json", log=tmp_path / "log") as command:
-        assert os.wait4(command.pid, 0)[2].ru_maxrss < 2 * 2**20
-    plan = json.loads((tmp_path / "log").read_text())["stages"]["plan"]
+    command = timed_command("plan", write_job(tmp_path, job), "--no-search")
+    assert 0 < command.peak_megabytes["driver"] < 2048
+    plan = command.result["stages"]["plan"]
     assert plan["estimate"]["square_km"] == pytest.approx(3.15e7, rel=0.01)  # R^2 x longitudes x sines of latitudes
     assert plan["tiles"] == pytest.approx(3.15e11 / 512**2, rel=0.02)
 
