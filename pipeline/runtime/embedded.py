@@ -38,7 +38,7 @@ def prepare_import() -> None:
 
 def forget_token() -> None:
     """Ray keeps the first token that a process uses, and would show it to every later cluster."""
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]  # Its stubs lack it.
 
     AuthenticationTokenLoader.instance().reset_cache()
 
