@@ -56,7 +56,8 @@ def compared(farm, folder, *fits, column="cover"):
     return pipeline.compare(job)
 
 
-@pytest.mark.parametrize("column", ["cover", pytest.param("biomass", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("column", ["cover", "biomass"])
 def test_another_seed_makes_no_clear_difference_and_shuffled_labels_are_worse(farm, folder, column):
     comparison = compared(farm, folder, {}, {"seed": 1}, column=column)
     latest, earlier = comparison.fits
@@ -73,6 +74,7 @@ def test_another_seed_makes_no_clear_difference_and_shuffled_labels_are_worse(fa
     assert [fit.folds.pixels == 400 for fit in comparison.fits] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_renaming_merging_or_giving_up_classes_makes_no_fit_better(farm, folder):
     classes = {"maize": "corn", "wheat": "cereal", "barley": "cereal", "potato": None}
     comparison = compared(farm, folder, {"test": "test.csv"}, {"test": "test.csv", "classes": classes})

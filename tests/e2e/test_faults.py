@@ -61,6 +61,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_stores_readable(farm, clean, t
     xr.testing.assert_equal(read(tmp_path / "out/maps.zarr"), read(clean / "maps.zarr"))
 
 
+@pytest.mark.slow
 def test_each_run_leaves_a_record(clean):
     record = json.loads(next(clean.glob("runs/*.json")).read_text())
     assert (record["state"], record["job"]["period"]["start"], len(record["weights"])) == ("complete", "2023-05", 32)

@@ -85,6 +85,7 @@ def test_what_the_labels_period_lacks_is_named_and_hidden_from_the_map(estate, s
     assert (right(estate, tmp_path) == right(estate, short)).all()
 
 
+@pytest.mark.slow
 def test_a_source_that_stops_mid_season_costs_only_what_it_would_have_told(estate, short, tmp_path):
     about = pipeline.map(job_of(estate, tmp_path, absent=summer(2024, "2"))).stages["fit"]["cover"]
     assert about["gaps"]["map_lacks"] == {"s2": ["July", "August", "September"]}

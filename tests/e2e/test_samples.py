@@ -116,6 +116,7 @@ def test_a_sample_is_no_answer_for_another_period(estate, job):
     assert pipeline.assess(job, reference=sample, design="relabelled")["points"] == 500
 
 
+@pytest.mark.slow
 def test_held_out_fields_get_a_plain_score_that_displaces_no_estimate(estate, job, tmp_path):
     squares = [(40, 5, 20), (64, 30, 12), (50, 60, 4), (10, 10, 5)]  # Row, column and side. The last taught the map.
     boxes = [shapely.box(*LAND.transform * (x, y + side), *LAND.transform * (x + side, y)) for y, x, side in squares]

@@ -77,6 +77,7 @@ def test_a_tile_without_its_record_is_the_only_one_redone(farm, done, copy):
     xr.testing.assert_equal(read(copy / "out/maps.zarr").cover, read(done / "out/maps.zarr").cover)
 
 
+@pytest.mark.slow
 def test_changed_classes_redo_that_map_alone(farm, copy):
     merged = farm.map(classes={"wheat": "cereal", "barley": "cereal", "water": None})
     untouched = copy / "out/maps.zarr/utm31n/0/biomass/c/0/0"
