@@ -12,6 +12,7 @@ import joblib
 from threadpoolctl import threadpool_limits
 
 from prestomap.pipeline.runtime.task import (
+    MOST_THREADS,
     Bundle,
     Ended,
     Failures,
@@ -24,12 +25,10 @@ from prestomap.pipeline.runtime.task import (
     perform,
 )
 
-_MOST_THREADS = 8
-
 
 def cores() -> int:
     """Within any limit of the container."""
-    return min(int(joblib.cpu_count()), _MOST_THREADS)
+    return min(int(joblib.cpu_count()), MOST_THREADS)
 
 
 def in_turn(tasks: Iterator[Task[Any, Any]], shared: Any) -> Generator[Ended, None, None]:

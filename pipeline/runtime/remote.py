@@ -85,10 +85,12 @@ def as_tasks(
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
     try:
         while True:
+            node_cpus = cluster.node_cpus
+            most_cpus = max(node_cpus)
             # The surplus waits in Ray's queue, which is what makes a cluster grow.
-            room = cluster.settings.workers or int(2 * sum(cluster.node_cpus) / cpus) + 2
+            room = cluster.settings.workers or int(2 * sum(node_cpus) / cpus) + 2
             for task in itertools.islice(tasks, max(0, room - len(running))):
-                cpus_for_disk = min(task.scratch_bytes // _DISK_OF_A_CORE, max(cluster.node_cpus))
+                cpus_for_disk = min(task.scratch_bytes // _DISK_OF_A_CORE, most_cpus)
                 sized = remote.options(num_cpus=cpus_for_disk) if cpus_for_disk > cpus else remote
                 references: Any = sized.remote(task, stored, cluster.output_marker)
                 running[references[0]] = task, references[1]

@@ -14,7 +14,7 @@ from prestomap.pipeline.storage.redo import Redo
 
 _FAILURES_KEPT = 200
 _FAILURES_SHOWN = 5
-# An output of up to so many tiles has every file checked at each run.
+# An output of up to so many tiles has every file checked at each run. One of more always needs Ray.
 SMALL_TILES = 1024
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from prestomap.pipeline.errors import BAD_INPUT, UnfinishedError
 from prestomap.pipeline.runtime import devices, in_process
 from prestomap.pipeline.runtime.progress import Tally, tally
-from prestomap.pipeline.runtime.run import Run
+from prestomap.pipeline.runtime.run import SMALL_TILES, Run
 from prestomap.pipeline.runtime.task import Bundle, Ended, Load, Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.records import SOLE, LostFileError
@@ -31,10 +31,6 @@ class Work(IntEnum):
     SERIES = 300_000
     MAPS = 2**24
     FILES = 2**28
-
-
-# With more tiles than this, it is their number that counts.
-_MOST_TILES_IN_PROCESS = 1024
 
 
 @dataclass(frozen=True)
@@ -133,7 +129,7 @@ def gather(
 
 def is_in_process(run: Run, work: Work) -> bool:
     """Work on small files is, even if there is a cluster."""
-    is_small = run.grid.pixels <= work and len(run.grid) <= _MOST_TILES_IN_PROCESS
+    is_small = run.grid.pixels <= work and len(run.grid) <= SMALL_TILES
     return is_small and (work == Work.FILES or not run.cluster.is_at_hand)
 
 

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from prestomap.pipeline.runtime.cluster import Cluster
-from prestomap.pipeline.runtime.task import Hardware
-
-_MOST_THREADS = 8
+from prestomap.pipeline.runtime.task import MOST_THREADS, Hardware
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ def cpu_seat(cluster: Cluster, tasks: int, has_preparations: bool) -> Seat:
     """
     cpus = sum(cluster.node_cpus)
     cpus = min(cpus, cluster.settings.workers or cpus)
-    threads = max(1, min(cpus // tasks, *cluster.node_cpus, _MOST_THREADS))
+    threads = max(1, min(cpus // tasks, *cluster.node_cpus, MOST_THREADS))
     return Seat(Hardware(threads), cpus=threads, gpus=0, is_actor=tasks > cpus and not has_preparations)
 
 

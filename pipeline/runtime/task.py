@@ -12,6 +12,9 @@ from prestomap.pipeline.storage.records import TaskResults
 Shared = TypeVar("Shared")
 Value = TypeVar("Value")
 
+# That one worker is given.
+MOST_THREADS = 8
+
 
 @dataclass(frozen=True)
 class Task(ABC, Generic[Shared, Value]):

@@ -16,13 +16,13 @@ from prestomap.pipeline.grid import divide_up
 from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.runtime.run_tasks import Work, gpu_for_fitting, is_in_process
+from prestomap.pipeline.runtime.task import MOST_THREADS
 from prestomap.pipeline.storage.output import Output
 from prestomap.stac.privacy import redact
 
 log = logging.getLogger(__name__)
 
 _RESTARTS = 5
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _on_ray_train(
     workers = workers or (room if gpu and cluster.is_embedded else 1)
     if cluster.is_embedded and workers > room:
         raise JobError(f"`workers` is {workers}, and this machine has {room} {'GPUs' if gpu else 'CPUs'}. Lower it.")
-    threads = 1 if gpu else max(1, min(min(cpus) // divide_up(workers, len(cpus)), _MOST_THREADS))
+    threads = 1 if gpu else max(1, min(min(cpus) // divide_up(workers, len(cpus)), MOST_THREADS))
     shortage = cluster.shortage(threads, int(gpu), workers)
     if shortage:
         log.warning("Training is waiting for %s.", shortage)

@@ -29,6 +29,7 @@ from prestomap.pipeline.benchmarks.speed.timing import timed_command
 from prestomap.pipeline.benchmarks.speed.traffic import traffic_ratios
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.load import load_job
+from prestomap.pipeline.runtime.in_process import threads_restored
 from prestomap.pipeline.runtime.journal import past_runs
 from prestomap.pipeline.storage.output import Output
 
@@ -108,15 +109,12 @@ def _machine() -> dict[str, Any]:
 
 
 def _on_one_core(part: str, weights: Weights, series: Series) -> dict[str, Any]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with threadpool_limits(1):
-            if part == "pretraining":
-                return encoder.pretraining_rates(series)
-            return encoder.encoder_rates(weights, series) if part == "encoder" else adaptation_rates()
-    finally:
-        torch.set_num_threads(threads)
+    with threads_restored():
+        torch.set_num_threads(1)
+        threadpool_limits(1)
+        if part == "pretraining":
+            return encoder.pretraining_rates(series)
+        return encoder.encoder_rates(weights, series) if part == "encoder" else adaptation_rates()
 
 
 def _some_series(job_file: Path) -> Series:
