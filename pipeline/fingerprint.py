@@ -4,10 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterable
 
+_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
 
 def fingerprint(*parts: object) -> str:
     """Equal for equal parts. A part is anything that JSON can hold, or that `str` describes fully."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+    return digest(_ENCODER.encode(parts).encode())
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:20]
 
 
 def combined(fingerprints: Iterable[str]) -> str:

@@ -1,55 +1,40 @@
 """The job's pixels, as the driver knows them: which scenes they come from, what is stored, and their fingerprints."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 
 from prestomap.pipeline.cube import growth, retention
-from prestomap.pipeline.cube.composite import Composite, product_of
+from prestomap.pipeline.cube.block_search import LabelMonths
+from prestomap.pipeline.cube.composite import product_of
+from prestomap.pipeline.cube.contents import Contents, CubeTile
 from prestomap.pipeline.cube.dropped import DroppedScene, DroppedScenes
-from prestomap.pipeline.cube.ingest import CompositeTask, in_bundles
+from prestomap.pipeline.cube.ingest import IngestContext
 from prestomap.pipeline.cube.keeping import KeptMonths
+from prestomap.pipeline.cube.lookups import LookedUp, LookUpTask
 from prestomap.pipeline.cube.mask import NO_MASK, Mask, make_mask
+from prestomap.pipeline.cube.review import CubeReview, CubeVerdict, ReviewContext
 from prestomap.pipeline.cube.scene_index import SceneIndex
-from prestomap.pipeline.cube.search import LabelMonths, Refresh
-from prestomap.pipeline.cube.series import CubeReader, TileSource
+from prestomap.pipeline.cube.search import Refresh
+from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.cube.weather import Weather
-from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, ClippedTile, Grid, Tile, TileFingerprints
+from prestomap.pipeline.fingerprint import digest
+from prestomap.pipeline.grid import Block, Grid, Tile, TileFingerprints
 from prestomap.pipeline.job.period import Period
 from prestomap.pipeline.runtime.progress import counted
+from prestomap.pipeline.runtime.reviews import review, reviewed_again, run_due
 from prestomap.pipeline.runtime.run import Run
-from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
+from prestomap.pipeline.runtime.run_tasks import Step
+from prestomap.pipeline.runtime.summarising import inputs_of, planning, summarise
 from prestomap.pipeline.storage import names
-from prestomap.pipeline.storage.arrays import Shard
 from prestomap.pipeline.storage.grid_file import remember_grid
-from prestomap.pipeline.storage.records import Record, TaskResults
 from prestomap.pipeline.storage.store import Store
+from prestomap.pipeline.storage.summaries import Summaries
 from prestomap.stac.months import Month
 
 log = logging.getLogger(__name__)
 
 _DROPPED_NAMED = 20
-
-
-@dataclass(frozen=True)
-class CubeTile:
-    """A tile with its composites for some months."""
-
-    clipped: ClippedTile
-    composites: Sequence[Composite]
-
-    @property
-    def tile(self) -> Tile:
-        return self.clipped.tile
-
-    @property
-    def source(self) -> TileSource:
-        is_stored = all(composite.is_stored for composite in self.composites)
-        return TileSource(self.clipped, None if is_stored else self.composites)
 
 
 class Cube:
@@ -66,6 +51,7 @@ class Cube:
         self._kept = KeptMonths()
         self._built: set[Tile] | None = None
         self._is_whole = False
+        self._fingerprints: TileFingerprints | None = None
         self._has_told_dropped = False
 
     @cached_property
@@ -99,6 +85,10 @@ class Cube:
         retention.finish_deleting(self.run, store)
         return store
 
+    @property
+    def contents(self) -> Contents:
+        return Contents(self.scenes.dealer, self.store.zones if self.store else {})
+
     @cached_property
     def reader(self) -> CubeReader:
         sensors = [source.sensor for source in self.scenes.sources]
@@ -106,13 +96,11 @@ class Cube:
         imagery = [variable for sensor in sensors if sensor.is_imagery for variable in sensor.variables]
         return CubeReader(
             self.run.output,
-            self.store.zones if self.store else {},
-            self.scenes.months,
+            self.contents,
             {layer.name: layer for layer in layers},
             tuple(variable.name for variable in imagery if not variable.is_count),
             self.weather.cells,
             self.run.job.network,
-            self.scenes.directions,
         )
 
     @property
@@ -129,19 +117,19 @@ class Cube:
         self.run.outcome("cube")
         remember_grid(self.run.output, self.run.grid)
         searches = self.scenes.searches
-        mask = self.mask
+        self.mask  # noqa: B018  (its faults are none of the search's)
+        self._fingerprints = None
         try:
             self.weather.reduce()
             if self.store:
                 self.weather.copy_into(self.store)
-                self._composite(self.store, NO_MASK if self.run.job.reads_chips else mask, only)
+                self._composite(self.store, only)
         except Exception:
             searches.mark_failed()
             raise
         self._kept.tell()
         self._built = set(only or ())
         self._is_whole = only is None
-        vars(self).pop("fingerprints", None)
         if self.failed_tiles:
             searches.mark_failed()
         elif self._is_whole:
@@ -155,17 +143,12 @@ class Cube:
     def dropped_scenes(self) -> list[DroppedScene]:
         """Those that the job's months do without. A scene that has been mended or excluded since is forgotten."""
         notes = DroppedScenes(self.run.output)
-        blocks = {block.name: block for block in self.run.grid.blocks}
+        blocks = {block.name for block in self.run.grid.blocks}
         sensors = {source.kind for source in self.scenes.sources}
-        standing = []
-        for note in notes.of_months(self.scenes.all_months):
-            if note.sensor in sensors and note.block in blocks:
-                listing = self.scenes.listing(note.sensor, blocks[note.block])
-                stamps = {scene.id: scene.stamp for scene in listing.listed(listing.scenes)}
-                if stamps.get(note.id) == note.stamp:
-                    standing.append(note)
-                else:
-                    notes.forget([note])
+        of_months = notes.of_months(self.scenes.all_months)
+        own = [note for note in of_months if note.sensor in sensors and note.block in blocks]
+        standing = self.scenes.still_listed(own)
+        notes.forget(set(own) - set(standing))
         return standing
 
     def tell_dropped(self) -> None:
@@ -191,94 +174,106 @@ class Cube:
         if self._is_whole and self.store and not self.run.has_failures and not self.run.only_checks:
             self.run.outcome("cube").details["deleted_months"] = retention.drop_other_months(self.run, self.store)
 
-    def tiles(self, only: Collection[Tile] | None = None, months: Sequence[Month] = ()) -> Iterator[CubeTile]:
-        """For the job's period, or for other `months`."""
-        for _, tiles, _ in self._sheets(only, months):
-            yield from tiles
+    def has_stored(self, tile: Tile) -> bool:
+        """Whether a tile is known to be in the store, for all of the period."""
+        is_built = self._is_whole or tile in (self._built or ())
+        is_wanted = self._stored_mask.keeps(tile) and tile not in self.failed_tiles
+        return self.store is not None and is_built and is_wanted and not self.run.only_checks
 
-    def tile_sources(self) -> Iterator[TileSource]:
-        """Of every tile, once the cube is built."""
-        if self.store is None:
-            return (tile.source for tile in self.tiles())
-        return (TileSource(clipped) for block in self.run.grid.blocks for clipped in block.clipped_tiles())
+    def tiles(self, only: Collection[Tile]) -> Iterator[CubeTile]:
+        """Of a few scattered tiles, for the job's period. The driver itself finds them."""
+        for block in self.run.grid.blocks_cut_to(only):
+            yield from self.contents.tiles(list(block.clipped_tiles()))
 
-    def fingerprint(self, tile: CubeTile, months: Sequence[Month] = ()) -> str:
-        """Of everything that a tile's series are read from, in the job's period or in other `months`."""
-        wanted = {None, *(months or self.scenes.months)}
-        composites = [composite.fingerprint for composite in tile.composites if composite.month in wanted]
-        weather = [data for month, data in self.weather.fingerprints.items() if month in wanted]
-        return fingerprint(tile.clipped.outline_text, composites + weather)
+    def fingerprint(self, tile: CubeTile) -> str:
+        return tile.fingerprint(self.scenes.months, self.weather.fingerprints)
 
-    @cached_property
+    @property
     def fingerprints(self) -> TileFingerprints:
-        """Of every tile, in the job's period."""
-        fingerprints = TileFingerprints(self.run.grid)
-        for tile in self.tiles():
-            fingerprints[tile.tile] = self.fingerprint(tile)
-        return fingerprints
+        """Of everything that each tile's series of the job's period are read from."""
+        if self._fingerprints is None:
+            self._fingerprints = self._table(self._review(self._reviews(None)))
+        return self._fingerprints
 
-    def _composite(self, store: Store, mask: Mask, only: Collection[Tile] | None) -> None:
-        tiles = sum(map(mask.keeps, self.run.grid.each_tile() if only is None else only))
-        total = tiles * self.scenes.composites_per_tile
-        step = Step("cube", total, "composites", "cube", may_fail=True, cpus=self.scenes.cpus, is_thread_safe=True)
+    def look_up(self, name: str, starts: Mapping[Tile, Collection[str]]) -> list[tuple[Block, LookedUp]]:
+        """The same for some tiles, and for the series from each of their `starts`. Each asker has a `name`."""
+        weather = self.weather.fingerprints
+        whole_blocks = {block.name: block for block in self.run.grid.blocks}
+        tasks = []
+        for block in self.run.grid.blocks_cut_to(starts):
+            asked = {tile.name: sorted(starts[tile]) for tile in block.each_tile()}
+            task = LookUpTask(
+                summaries=self._summaries,
+                name=f"{name}/{block.name}",
+                inputs=inputs_of(self.scenes.fingerprint(whole_blocks[block.name]), list(weather.items()), asked),
+                is_saved=not self.run.is_small,
+                block=block,
+                starts=asked,
+            )
+            tasks.append(task)
+        answers = summarise(self.run, planning(name), tasks, ReviewContext(self.contents, weather))
+        return [(task.block, answer) for task, answer in zip(tasks, answers, strict=True)]
 
-        def note_gone(task: CompositeTask, gone: list[str]) -> None:
-            if gone:
-                self._kept.note(task.first.sensor.name, task.first.month, gone, is_stale=True)
+    @property
+    def _stored_mask(self) -> Mask:
+        """Chips reach beyond the job's mask."""
+        return NO_MASK if self.run.job.reads_chips else self.mask
 
-        run_tasks(
-            self.run,
-            step,
-            self._tasks(store, mask, only),
-            self.run.job.network,
-            regroup=in_bundles,
-            collect=note_gone,
-            before_first=lambda: store.change(complete=False),
-        )
+    @property
+    def _summaries(self) -> Summaries:
+        return self.store.records.summaries if self.store else Summaries(self.run.output, names.PLANS)
 
-    def _tasks(self, store: Store, mask: Mask, only: Collection[Tile] | None) -> Iterator[CompositeTask]:
-        for block, tiles, records in self._sheets(only, ()):
-            by_record: defaultdict[str, dict[str, Composite]] = defaultdict(dict)
-            for tile in tiles:
-                if mask.keeps(tile.tile):
-                    for composite in tile.composites:
-                        by_record[self._record_key(store, composite)][tile.tile.name] = composite
-            for key, composites in by_record.items():
-                wanted = {name: composite.provenance for name, composite in composites.items()}
-                origins = self.scenes.searches.files[next(iter(composites.values())).source.kind].origins
-                results = TaskResults(store.records, key, wanted, records[key])
-                yield CompositeTask(composites, origins, store.zones[block.extent.zone], results=results)
+    def _composite(self, store: Store, only: Collection[Tile] | None) -> None:
+        run = self.run
+        reviews = self._reviews(only)
+        verdicts = self._review(reviews)
+        step = Step("cube", 0, "composites", "cube", may_fail=True, cpus=self.scenes.cpus, is_thread_safe=True)
+        context = IngestContext(self.contents, run.job.network)
+        failed_before = run.outcome("cube").failed
+        run_due(run, step, reviews, verdicts, context, before_first=lambda: store.change(complete=False))
+        if not run.only_checks:
+            failed = run.outcome("cube").failed - failed_before
+            verdicts = reviewed_again(run, "cube", reviews, verdicts, self._review_context, failed)
+        for verdict in verdicts:
+            for kept in verdict.kept_months:
+                self._kept.note(kept.sensor, kept.month, kept.gone, kept.is_stale)
+        if only is None:
+            self._fingerprints = self._table(verdicts)
 
-    def _sheets(
-        self, only: Collection[Tile] | None, months: Sequence[Month]
-    ) -> Iterator[tuple[Block, list[CubeTile], dict[str, Record]]]:
-        """Each sheet's tiles, and its records by their keys."""
+    def _reviews(self, only: Collection[Tile] | None) -> list[CubeReview]:
         grid = self.run.grid
-        blocks = grid.blocks if only is None else grid.blocks_holding(only)
-        for block in blocks:
-            for _, pairs in groupby(self.scenes.composites(block, only, months), lambda pair: pair[0].tile.sheet()):
-                tiles = [CubeTile(clipped, composites) for clipped, composites in pairs]
-                if self.store is None:
-                    yield block, tiles, {}
-                    continue
-                keys = [self._record_key(self.store, composite) for composite in tiles[0].composites]
-                records = dict(zip(keys, self.run.output.each(self.store.records.read, keys), strict=True))
-                yield block, [self._as_stored(tile, block, list(records.values())) for tile in tiles], records
+        whole_blocks = {block.name: block for block in grid.blocks}
+        weather = list(self._weather_of_period.values())
+        reviews = []
+        for block in grid.blocks if only is None else grid.blocks_cut_to(only):
+            whole = whole_blocks[block.name]
+            wanted = digest(self._stored_mask.keeps_in(whole).tobytes())
+            block_review = CubeReview(
+                summaries=self._summaries,
+                name=f"cube/{block.name}",
+                inputs=inputs_of(self.scenes.fingerprint(whole), weather, wanted),
+                is_saved=not self.run.is_small,
+                block=block,
+                wanted=self._stored_mask.keeps_in(block),
+                sensor_months=self.scenes.dealer.sensor_months(),
+                whole=only is None,
+            )
+            reviews.append(block_review)
+        return reviews
 
-    def _as_stored(self, tile: CubeTile, block: Block, records: Sequence[Record]) -> CubeTile:
-        """With the provenance of what the cube has, for each composite of which that is to be used."""
-        composites = []
-        for composite, record in zip(tile.composites, records, strict=True):
-            entry = record.entries.get(tile.tile.name)
-            listing = self.scenes.listing(composite.source.kind, block)
-            if entry and self._kept.use_stored(entry, composite.provenance, listing, composite.month):
-                stored = entry.provenance
-                composites.append(replace(composite, provenance=stored, fingerprint=stored.fingerprint, is_stored=True))
-            else:
-                composites.append(composite)
-        return CubeTile(tile.clipped, composites)
+    def _review(self, reviews: Sequence[CubeReview]) -> list[CubeVerdict]:
+        return review(self.run, "cube", reviews, self._review_context)
 
-    @staticmethod
-    def _record_key(store: Store, composite: Composite) -> str:
-        shard = Shard(composite.tile.box, composite.month)
-        return store.zones[composite.tile.zone].record_key(composite.sensor.name, shard)
+    @property
+    def _review_context(self) -> ReviewContext:
+        return ReviewContext(self.contents, self._weather_of_period)
+
+    @property
+    def _weather_of_period(self) -> dict[Month, str]:
+        return {month: data for month, data in self.weather.fingerprints.items() if month in self.scenes.months}
+
+    def _table(self, verdicts: Sequence[CubeVerdict]) -> TileFingerprints:
+        fingerprints = TileFingerprints(self.run.grid.extents)
+        for block, verdict in zip(self.run.grid.blocks, verdicts, strict=True):
+            fingerprints.set_block(block, verdict.fingerprints)
+        return fingerprints

@@ -3,10 +3,9 @@
 Only where that never passes does the other take its place. Either way, each pixel has one direction for all months.
 """
 
-import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -15,16 +14,13 @@ import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Grid, Index, Tile, Zone
-from prestomap.pipeline.runtime.run import Run
+from prestomap.pipeline.grid import Block, Index, Tile, Zone
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
 from prestomap.stac import footprint
 from prestomap.stac.raster import PixelGrid
-from prestomap.stac.scene import Scene
+from prestomap.stac.scene import Frozen, Scene
 from prestomap.stac.settings import Source
-
-log = logging.getLogger(__name__)
 
 _SQUARE_METRES = 100_000
 
@@ -49,6 +45,22 @@ class Choice(NamedTuple):
 
 # Of each square that has chosen, by its name.
 Directions = Mapping[str, Choice]
+
+
+class SavedDirections(Frozen):
+    """Each square's direction, and any hole as WKB."""
+
+    squares: dict[str, str]
+    holes: dict[str, str] = {}  # noqa: RUF012  (pydantic copies it)
+
+    @classmethod
+    def of(cls, directions: Directions) -> "SavedDirections":
+        holes = {name: choice.hole.wkb_hex for name, choice in directions.items() if choice.hole is not None}
+        return cls(squares={name: choice.direction for name, choice in directions.items()}, holes=holes)
+
+    def choices(self) -> dict[str, Choice]:
+        holes = {name: shapely.from_wkb(text) for name, text in self.holes.items()}
+        return {name: Choice(direction, holes.get(name)) for name, direction in self.squares.items()}
 
 
 def square_name(zone: Zone, square: Square) -> str:
@@ -83,73 +95,71 @@ def described(choices: Mapping[Square, Choice], tile: Tile) -> list[tuple[object
     return parts
 
 
-def area_of_squares(block: Block, grid: Grid) -> shapely.Geometry:
-    return shapely.union_all([_area(block.extent.zone, square, grid) for square in squares_in(block.extent.bounds)])
+def of_block(directions: Directions, block: Block) -> dict[str, Choice]:
+    squares = (square_name(block.extent.zone, square) for square in squares_in(block.extent.bounds))
+    return {name: directions[name] for name in squares if name in directions}
 
 
-def _area(zone: Zone, square: Square, grid: Grid) -> shapely.Geometry:
+def area_of_squares(block: Block, part: shapely.Geometry) -> shapely.Geometry:
+    """`part` is the region in the block's zone."""
+    return shapely.union_all([_area(block.extent.zone, square, part) for square in squares_in(block.extent.bounds)])
+
+
+def _area(zone: Zone, square: Square, part: shapely.Geometry) -> shapely.Geometry:
     """The region within a square, near enough, in longitude and latitude."""
     left = square[0] * _SQUARE_METRES
     bottom = square[1] * _SQUARE_METRES
     whole = zone.degrees(left, bottom, left + _SQUARE_METRES, bottom + _SQUARE_METRES)
-    return footprint.polygonal(grid.parts[zone].intersection(whole))
+    return footprint.polygonal(part.intersection(whole))
 
 
-def choose_directions(
-    run: Run, source: Source, scenes_of: Callable[[Block], Sequence[Scene]], of_map: Directions
-) -> Directions:
-    """A square keeps the direction that the output has for it, unless that was forced or of another collection.
+def usual_direction(directions: Directions) -> str | None:
+    return max(sorted(_OTHER), key=[choice.direction for choice in directions.values()].count) if directions else None
 
-    `scenes_of` gives those of every month that was ever searched. Labels outside the region take the direction
-    `of_map`: that of the same square, or else its commonest.
+
+def chosen_in(
+    block: Block,
+    part: shapely.Geometry,
+    source: Source,
+    scenes: Sequence[Scene],
+    ever: Sequence[Scene],
+    earlier: Directions,
+    preferred: Mapping[str, str],
+    usual: str | None,
+) -> dict[str, Choice]:
+    """The choices of a block's squares, from the period's `scenes` and those of every month that was `ever` searched.
+
+    A square keeps its `earlier` direction, unless another is `preferred` for it, or is `usual`.
     """
-    sensor = source.sensor
-    fixed = sensor.fixed_direction(source)
-    directions = _saved(run.output, source)
-    usual = max(sorted(_OTHER), key=[choice.direction for choice in of_map.values()].count) if of_map else None
-    for block in run.grid.blocks:
-        zone = block.extent.zone
-        ever = scenes_of(block)
-        scenes = [scene for scene in ever if scene.month in run.job.period.each_month]
-        for square in squares_in(block.extent.bounds):
-            name = square_name(zone, square)
-            area = _area(zone, square, run.grid)
-            preferred = of_map[name].direction if name in of_map else usual
-            if name not in directions or preferred not in (None, directions[name].direction):
-                direction = fixed or preferred or sensor.better_direction(scenes, area)
-                if direction is None:
-                    continue
-                directions[name] = Choice(direction)
-            if not fixed:
-                directions[name] = _with_hole(directions[name], area, ever)
-        choices = directions_in(directions, zone, block.extent.bounds).values()
-        in_use = sorted({direction for choice in choices for direction in choice.in_use})
-        if scenes and not any(scene.direction in in_use for scene in scenes):
-            log.warning(
-                "%s: no scene of %s is %s, the direction in use there, so it has no radar. "
-                "To change, set `direction: %s`.",
-                sensor.name,
-                block.name,
-                " or ".join(in_use),
-                scenes[0].direction,
-            )
+    zone = block.extent.zone
+    fixed = source.sensor.fixed_direction(source)
+    directions = dict(earlier)
+    for square in squares_in(block.extent.bounds):
+        name = square_name(zone, square)
+        area = _area(zone, square, part)
+        wanted = preferred.get(name, usual)
+        if name not in directions or wanted not in (None, directions[name].direction):
+            direction = fixed or wanted or source.sensor.better_direction(scenes, area)
+            if direction is None:
+                continue
+            directions[name] = Choice(direction)
+        if not fixed:
+            directions[name] = _with_hole(directions[name], area, ever)
     return directions
 
 
 def remember_directions(output: Output, source: Source, directions: Directions) -> None:
-    if directions != _saved(output, source):
-        squares = {name: choice.direction for name, choice in directions.items()}
-        holes = {name: choice.hole.wkb_hex for name, choice in directions.items() if choice.hole is not None}
-        output.write_json(names.DIRECTIONS, {"source": _asked(source), "squares": squares, "holes": holes})
+    if directions != saved_directions(output, source):
+        output.write_json(names.DIRECTIONS, {"source": _asked(source), **SavedDirections.of(directions).model_dump()})
 
 
 def areas_by_direction(
-    directions: Directions, block: Block, grid: Grid
+    directions: Directions, block: Block, part: shapely.Geometry
 ) -> Iterator[tuple[shapely.Geometry, str | None]]:
     """A block's region in parts, each with the direction that is used there, if there is one."""
     zone = block.extent.zone
     for square in squares_in(block.extent.bounds):
-        area = footprint.polygonal(_area(zone, square, grid).intersection(block.region))
+        area = footprint.polygonal(_area(zone, square, part).intersection(block.region))
         choice = directions.get(square_name(zone, square))
         if choice is None or choice.hole is None:
             yield area, choice.direction if choice else None
@@ -162,20 +172,17 @@ def _asked(source: Source) -> str:
     return fingerprint((source.collection, source.sensor.fixed_direction(source) or "auto"))
 
 
-def _saved(output: Output, source: Source) -> dict[str, Choice]:
+def saved_directions(output: Output, source: Source) -> dict[str, Choice]:
     saved = output.read_json(names.DIRECTIONS) or {}
-    if saved.get("source") != _asked(source):
-        return {}
-    holes = {name: shapely.from_wkb(text) for name, text in saved.get("holes", {}).items()}
-    return {name: Choice(direction, holes.get(name)) for name, direction in saved["squares"].items()}
+    return SavedDirections.model_validate(saved).choices() if saved.get("source") == _asked(source) else {}
 
 
 def _with_hole(choice: Choice, area: shapely.Geometry, scenes: Sequence[Scene]) -> Choice:
     """A hole never shrinks, so no pixel changes its direction when later scenes reach a little further."""
 
     def covered_by(direction: str | None) -> shapely.Geometry:
-        touching = (scene for scene in scenes if scene.direction == direction and scene.footprint.intersects(area))
-        return shapely.union_all([scene.footprint for scene in touching])
+        footprints = np.array([scene.footprint for scene in scenes if scene.direction == direction], object)
+        return shapely.union_all(footprints[shapely.intersects(footprints, area)])
 
     covered = covered_by(choice.direction)
     earlier = shapely.Polygon() if choice.hole is None else choice.hole

@@ -4,13 +4,15 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from prestomap.pipeline.cube.holes import HoleCounter
+import shapely
+
+from prestomap.pipeline.cube.holes import Holes
 from prestomap.pipeline.cube.saved_scenes import SavedScenes
 from prestomap.pipeline.grid import Block, Grid
 from prestomap.pipeline.runtime.progress import counted
 from prestomap.stac import inventory
 from prestomap.stac.months import Month
-from prestomap.stac.scene import Frozen
+from prestomap.stac.scene import Frozen, Scene
 from prestomap.stac.settings import Source
 
 log = logging.getLogger(__name__)
@@ -52,9 +54,10 @@ class Findings(Frozen):
         parts += [f"{share} of the region in {', '.join(months)}" for share, months in months_by_share.items()]
         return "; ".join(parts)
 
-    def with_holes(self, counter: HoleCounter) -> "Findings":
-        holes = {"never_covered": counter.never_covered, "holes": counter.by_month(self.empty_months)}
-        return self.model_copy(update=holes)
+    def with_holes(self, holes: Holes) -> "Findings":
+        return self.model_copy(
+            update={"never_covered": holes.never_covered, "holes": holes.by_month(self.empty_months)}
+        )
 
     def tell(self, source: Source) -> None:
         name = source.kind
@@ -78,59 +81,92 @@ class Findings(Frozen):
             )
 
 
-class FindingsCounter:
-    """Its memory does not grow with the region."""
+class BlockFindings(Frozen):
+    """What one block adds to a source's `Findings`.
 
-    def __init__(self, source: Source, period: Sequence[Month], label_months: Collection[Month]) -> None:
-        self._source = source
-        self._sensor = source.sensor
-        self._period = period
-        self._empty_label_months = set() if self._sensor.is_timeless else set(label_months)
-        self._scenes: Counter[Month] = Counter()
-        self._reasons: Counter[str] = Counter()
-        self._examples: defaultdict[str, list[str]] = defaultdict(list)
-        self._unmatched = set(source.exclude)
-        self._origin = ""
-        self._tile_passes = 0.0
-        self._holes = HoleCounter(() if self._sensor.is_timeless else period)
+    Attributes:
+        scenes: How many each month of the period has. `months` are all that have any.
+        tile_passes: The scenes over each tile, summed.
+        excluded: The ids in `exclude` that it has.
+    """
 
-    def add(self, saved: SavedScenes, block: Block | None) -> None:
+    origin: str
+    scenes: dict[str, int]
+    months: list[str]
+    tile_passes: float
+    holes: Holes
+    left_out: dict[str, LeftOut]
+    excluded: list[str]
+
+    @classmethod
+    def of(cls, source: Source, period: Sequence[Month], saved: SavedScenes, block: Block | None) -> "BlockFindings":
         """Scenes that were saved earlier and have since been withdrawn count too, as their months are kept."""
-        self._origin = saved.origin
-        self._empty_label_months -= {scene.month for scene in saved.scenes}
-        scenes = [scene for scene in saved.scenes if self._sensor.is_timeless or scene.month in self._period]
-        if self._sensor.has_own_grid:  # A month needs all of its variables.
+        sensor = source.sensor
+        scenes = [scene for scene in saved.scenes if sensor.is_timeless or scene.month in period]
+        counts = Counter(scene.month for scene in scenes)
+        if sensor.has_own_grid:  # A month needs all of its variables.
             variables = Counter(
                 month for month, _ in {(scene.month, name) for scene in scenes for name in scene.assets}
             )
-            self._scenes.update(month for month, count in variables.items() if count == len(self._sensor.variables))
-        else:
-            self._scenes.update(scene.month for scene in scenes)
-        if block and block.region.area:
-            outline = block.region.convex_hull
-            covered = sum(scene.footprint.intersection(outline).area for scene in scenes)
-            self._tile_passes += covered / outline.area * len(block)
-            if not self._sensor.has_directions:  # Its holes depend on the directions, which are chosen later.
-                self._holes.add(block.region, scenes)
-        self._unmatched -= saved.last_left_out.keys()
+            counts = Counter(month for month, count in variables.items() if count == len(sensor.variables))
+        has_area = block is not None and block.region.area > 0
+        holes = Holes()
+        if block and has_area and not sensor.has_directions:  # Else they depend on directions, which are chosen later.
+            holes = Holes.of(block.region, scenes, () if sensor.is_timeless else period)
+        by_reason = defaultdict(list)
         for item, reason in saved.last_left_out.items():
-            kind = inventory.SUPERSEDED if reason.startswith(inventory.SUPERSEDED) else reason
-            self._reasons[kind] += 1
-            self._examples[kind] = [*self._examples[kind], item][:_IDS_SHOWN]
-
-    def findings(self, grid: Grid, may_be_empty: bool) -> Findings:
-        if not (self._scenes or may_be_empty):
-            raise inventory.nothing_usable(self._source, self._origin, self._examples, grid.region, self._period)
-        empty = [] if self._sensor.is_timeless else [month for month in self._period if month not in self._scenes]
-        findings = Findings(
-            origin=self._origin,
-            scenes=self._scenes.total(),
-            passes=round(self._tile_passes / len(grid), 1),
-            empty_months=[str(month) for month in empty],
-            empty_label_months=[str(month) for month in sorted(self._empty_label_months)],
-            left_out={
-                reason: LeftOut(count=count, examples=self._examples[reason]) for reason, count in self._reasons.items()
-            },
-            unmatched_excludes=sorted(self._unmatched),
+            by_reason[inventory.SUPERSEDED if reason.startswith(inventory.SUPERSEDED) else reason].append(item)
+        return cls(
+            origin=saved.origin,
+            scenes={str(month): count for month, count in counts.items()},
+            months=sorted({str(scene.month) for scene in saved.scenes}),
+            tile_passes=_passes(scenes, block.region) * len(block) if block and has_area else 0,
+            holes=holes,
+            left_out={reason: LeftOut(count=len(ids), examples=ids[:_IDS_SHOWN]) for reason, ids in by_reason.items()},
+            excluded=sorted(saved.last_left_out.keys() & set(source.exclude)),
         )
-        return findings.with_holes(self._holes)
+
+
+def _passes(scenes: Sequence[Scene], region: shapely.Geometry) -> float:
+    """The number of scenes over an average place."""
+    outline = region.convex_hull
+    counts = Counter(scene.outline for scene in scenes)
+    areas = shapely.area(shapely.intersection(shapely.from_wkt(list(counts)), outline))
+    return float(areas @ list(counts.values()) / outline.area)
+
+
+def findings_of(
+    source: Source,
+    blocks: Sequence[BlockFindings],
+    grid: Grid,
+    period: Sequence[Month],
+    label_months: Collection[Month],
+    may_be_empty: bool,
+) -> Findings:
+    scenes: Counter[str] = Counter()
+    holes = Holes()
+    left_out: dict[str, LeftOut] = {}
+    for block in blocks:
+        scenes.update(block.scenes)
+        holes.add(block.holes)
+        for reason, items in block.left_out.items():
+            before = left_out.get(reason, LeftOut(count=0, examples=[]))
+            examples = [*before.examples, *items.examples][:_IDS_SHOWN]
+            left_out[reason] = LeftOut(count=before.count + items.count, examples=examples)
+    origin = blocks[-1].origin
+    if not (scenes or may_be_empty):
+        examples_by_reason = {reason: items.examples for reason, items in left_out.items()}
+        raise inventory.nothing_usable(source, origin, examples_by_reason, grid.region, period)
+
+    is_timeless = source.sensor.is_timeless
+    with_scenes = {month for block in blocks for month in block.months}
+    findings = Findings(
+        origin=origin,
+        scenes=scenes.total(),
+        passes=round(sum(block.tile_passes for block in blocks) / len(grid), 1),
+        empty_months=[] if is_timeless else [month for month in map(str, period) if month not in scenes],
+        empty_label_months=[] if is_timeless else sorted(set(map(str, label_months)) - with_scenes),
+        left_out=left_out,
+        unmatched_excludes=sorted(set(source.exclude) - {item for block in blocks for item in block.excluded}),
+    )
+    return findings.with_holes(holes)

@@ -1,30 +1,33 @@
-"""What a worker does for the cube: composite one sensor and month for a few sheets, and write their shards."""
+"""What a worker does for the cube: composite one sensor and month for a spread, and write their shards."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
+from functools import cached_property, partial
+from itertools import chain, groupby
 from time import monotonic
+from typing import NamedTuple
 
 from prestomap.pipeline.cube import keeping
 from prestomap.pipeline.cube.composite import Composite, Made, Packed, product_of
+from prestomap.pipeline.cube.contents import Contents, SheetMonth, SheetsInCube
 from prestomap.pipeline.cube.dropped import DroppedScenes
+from prestomap.pipeline.cube.recipes import Deal, SensorMonth
 from prestomap.pipeline.cube.strips import Outcome, make_in_strips
-from prestomap.pipeline.grid import Tile
-from prestomap.pipeline.runtime.task import Bundle, Failures, Task
+from prestomap.pipeline.grid import Block, Tile
+from prestomap.pipeline.runtime.task import Batch, Ended, Report, Task
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
 from prestomap.pipeline.storage.layers import Layer
-from prestomap.pipeline.storage.records import Writer
+from prestomap.pipeline.storage.records import TaskResults, Writer
 from prestomap.stac.blocks import Shelf
 from prestomap.stac.errors import ReadError
 from prestomap.stac.settings import Network
 
 
 @dataclass(frozen=True)
-class CompositeTask(Task[Network, list[str]]):
-    """Its results are the sheet's tiles, by name. It returns the ids of any scenes that it found to be gone."""
+class CompositeTask(Task[Network, None]):
+    """One sensor and month of a sheet. Its results are the sheet's tiles, by name."""
 
     composites: Mapping[str, Composite]
     origins: Sequence[str]
@@ -34,7 +37,7 @@ class CompositeTask(Task[Network, list[str]]):
     def first(self) -> Composite:
         return next(iter(self.composites.values()))
 
-    @property
+    @cached_property
     def sheet(self) -> Tile:
         return self.first.tile.sheet()
 
@@ -47,32 +50,28 @@ class CompositeTask(Task[Network, list[str]]):
     def tile(self, result: str) -> Tile:
         return self.composites[result].tile
 
-    def run(self, shared: Network) -> list[str]:
-        [(_, gone)] = SheetBundle([self]).run(shared)
-        return gone
+    def run(self, shared: Network) -> None:
+        _make_spread([self], shared)
 
     def due(self) -> list[Composite]:
-        self.recorded.reread()  # An earlier attempt may have got part of the way.
         return [self.composites[name] for name in self.recorded.stale()]
 
-    def finish(self, outcomes: Mapping[Tile, Outcome], began: float) -> list[str]:
+    def finish(self, outcomes: Mapping[Tile, Outcome], began: float) -> None:
         """Write its own among the outcomes."""
         made: dict[str, Made] = {}
-        gone = []
+        has_kept_any = False
         for name, composite in self.composites.items():
             outcome = outcomes.get(composite.tile)
             if outcome is None:
                 continue
-            kept_for = self._keep_stored(composite, outcome)
-            if kept_for:
-                gone += kept_for
+            if self._keep_stored(composite, outcome):
+                has_kept_any = True
             elif isinstance(outcome, ReadError):
                 self.recorded.failures[name] = outcome
             else:
                 made[name] = outcome
-        if made or gone:
+        if made or has_kept_any:
             self._write(made, began)
-        return gone
 
     def _keep_stored(self, composite: Composite, outcome: Outcome) -> list[str]:
         """The ids of the scenes, if any, whose loss lets what the cube has stand."""
@@ -112,30 +111,63 @@ class CompositeTask(Task[Network, list[str]]):
         self.arrays.write(writer, layer, shard, numbers, tiles.keys())
 
 
-@dataclass(frozen=True)
-class SheetBundle(Bundle[Network]):
+def _make_spread(tasks: Sequence[CompositeTask], network: Network) -> None:
     """Neighbouring sheets of one sensor and month. A scene's blocks along their common edges are fetched once."""
-
-    members: Sequence[CompositeTask]
-
-    def run(self, shared: Network) -> list[tuple[Failures, list[str]]]:
-        gone: dict[Tile, list[str]] = {}
-        with closing(Shelf()) as shelf:
-            for row in sorted({task.sheet.row for task in self.members}, reverse=True):
-                gone |= self._make_row([task for task in self.members if task.sheet.row == row], shared, shelf)
-        return [(task.recorded.failures, gone[task.sheet]) for task in self.members]
-
-    @staticmethod
-    def _make_row(tasks: Sequence[CompositeTask], network: Network, shelf: Shelf) -> dict[Tile, list[str]]:
-        began = monotonic()
-        outcomes = make_in_strips([composite for task in tasks for composite in task.due()], network, shelf)
-        return {task.sheet: task.finish(outcomes, began) for task in tasks}
+    with closing(Shelf()) as shelf:
+        for row in sorted({task.sheet.row for task in tasks}, reverse=True):
+            began = monotonic()
+            in_row = [task for task in tasks if task.sheet.row == row]
+            outcomes = make_in_strips([composite for task in in_row for composite in task.due()], network, shelf)
+            for task in in_row:
+                task.finish(outcomes, began)
 
 
-def in_bundles(tasks: Iterator[CompositeTask]) -> Iterator[SheetBundle]:
-    """Of tasks that come in the order of a block's tiles."""
-    for _, nearby in groupby(tasks, lambda task: task.first.tile.spread()):
-        by_composite = defaultdict(list)
-        for task in nearby:
-            by_composite[task.first.sensor.name, task.first.month].append(task)
-        yield from map(SheetBundle, by_composite.values())
+class SpreadMonth(NamedTuple):
+    spread: Tile
+    sensor_month: SensorMonth
+
+
+class IngestContext(NamedTuple):
+    contents: Contents
+    network: Network
+
+
+@dataclass(frozen=True)
+class CompositeBatch(Batch[IngestContext]):
+    """Its pieces are `SpreadMonth`s, spread by spread. `block` has the tiles to store, and perhaps other spreads'."""
+
+    block: Block
+
+    def tasks(self, shared: IngestContext) -> Iterator[CompositeTask]:
+        return chain.from_iterable(self._by_piece(shared.contents))
+
+    def run(self, shared: IngestContext) -> Report:
+        failed = []
+        for tasks in self._by_piece(shared.contents):
+            _make_spread(tasks, shared.network)
+            failed += [Ended(task, task.recorded.failures) for task in tasks if task.recorded.failures]
+        return Report(failed)
+
+    def _by_piece(self, contents: Contents) -> Iterator[list[CompositeTask]]:
+        arrays = contents.zones[self.block.extent.zone]
+        spreads = groupby(self.block.clipped_tiles(), lambda clipped: clipped.tile.spread())
+        tiles = {spread: list(of_spread) for spread, of_spread in spreads}
+        for spread, pieces in groupby(self.pieces, lambda piece: piece.spread):
+            deal = Deal(contents.dealer, tiles[spread])
+            in_cube = SheetsInCube(deal, arrays)
+            for _, sensor_month in pieces:
+                origins = deal.listing(sensor_month.sensor).origins
+                sheets = in_cube.look_up({sensor_month: deal.recipes(sensor_month)})
+                yield [_task(sheet, deal, origins, arrays) for sheet in sheets if None in sheet.stored]
+
+
+def _task(sheet: SheetMonth, deal: Deal, origins: Sequence[str], arrays: ZoneArrays) -> CompositeTask:
+    """For the tiles that are due."""
+    composites = {}
+    for row, recipe, stored in zip(sheet.rows, sheet.recipes, sheet.stored, strict=True):
+        if stored is None:
+            composites[deal.tiles[row].tile.name] = recipe.at(deal.tiles[row])
+    wanted = {name: composite.provenance for name, composite in composites.items()}
+    return CompositeTask(
+        composites, origins, arrays, results=TaskResults(arrays.records, sheet.key, wanted, sheet.record)
+    )

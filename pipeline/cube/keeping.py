@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from prestomap.pipeline import wording
-from prestomap.pipeline.cube.scene_index import Listing
+from prestomap.pipeline.cube.listing import Listing
+from prestomap.pipeline.storage.layout import SavedMonth
 from prestomap.pipeline.storage.provenance import REDONE, Provenance
 from prestomap.pipeline.storage.records import Entry
 from prestomap.stac.errors import ReadError
 from prestomap.stac.months import Month
-from prestomap.stac.scene import Scene
+from prestomap.stac.scene import Frozen, Scene
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,15 @@ def is_asked_for(entry: Entry | None, wanted: Provenance) -> bool:
     return entry is not None and REDONE in wanted.parts and REDONE in wanted.changed_since(entry.provenance)
 
 
+class KeptMonth(Frozen):
+    """A month of a sensor that is used as it is stored, though scenes of it are `gone`."""
+
+    sensor: str
+    month: SavedMonth | None
+    gone: list[str]
+    is_stale: bool
+
+
 class KeptMonths:
     def __init__(self) -> None:
         self._gone: defaultdict[tuple[str, Month | None], set[str]] = defaultdict(set)
@@ -70,6 +80,15 @@ class KeptMonths:
         self._gone[sensor, month].update(gone)
         if is_stale:
             self._stale.add((sensor, month))
+
+    def has(self, sensor: str, month: Month | None) -> bool:
+        return (sensor, month) in self._gone
+
+    def all(self) -> list[KeptMonth]:
+        return [
+            KeptMonth(sensor=sensor, month=month, gone=sorted(gone), is_stale=(sensor, month) in self._stale)
+            for (sensor, month), gone in self._gone.items()
+        ]
 
     def tell(self) -> None:
         for sensor in dict.fromkeys(sensor for sensor, _ in self._gone):

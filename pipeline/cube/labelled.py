@@ -12,7 +12,7 @@ from prestomap.models import tensor_file
 from prestomap.pipeline.cube.composite import Composite, Packed
 from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.cube.series import CubeReader, PackedSeries
-from prestomap.pipeline.grid import PIXEL, Index, Tile
+from prestomap.pipeline.grid import PIXEL, ClippedTile, Index
 from prestomap.pipeline.labels.located import KEY, LocatedSeries
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage import names
@@ -77,19 +77,18 @@ class SavedSeries:
 
 @dataclass(frozen=True)
 class LabelReadTask(Task[CubeReader, LocatedSeries]):
-    """A tile's labelled pixels in order, with their `start`, and the composites of the months that they need.
+    """A tile's labelled pixels in order, with their `start`, and the months that they need.
 
     A tile outside the region has its `own_reader`.
     """
 
-    labelled_tile: Tile
+    clipped: ClippedTile
     pixels: pd.DataFrame
     months: tuple[Month, ...]
-    composites: Sequence[Composite]
     own_reader: CubeReader | None = None
 
     def describe(self, result: str) -> str:
-        return f"Reading the labelled pixels of {self.labelled_tile}"
+        return f"Reading the labelled pixels of {self.clipped.tile}"
 
     def run(self, shared: CubeReader) -> LocatedSeries:
         reader = self.own_reader or shared
@@ -103,16 +102,17 @@ class LabelReadTask(Task[CubeReader, LocatedSeries]):
         return LocatedSeries.concatenate(parts)
 
     def _read(self, pixels: pd.DataFrame, reader: CubeReader) -> PackedSeries:
-        file = names.label_series(self.labelled_tile)
+        file = names.label_series(self.clipped.tile)
         saved = reader.output.load(file, SavedSeries.from_bytes) or SavedSeries()
         before = saved.to_bytes()
         east, north = pixels[["east", "north"]].to_numpy(np.int64).T
         rows = saved.rows(east, north)
-        parts = [self._at_labels(saved, composite, rows, reader) for composite in self.composites]
+        composites = reader.contents.tile(self.clipped, self.months).composites
+        parts = [self._at_labels(saved, composite, rows, reader) for composite in composites]
         after = saved.to_bytes()
         if after != before:
             reader.output.write(file, after)
-        return reader.assemble(self.labelled_tile.zone, east, north, self.months, parts)
+        return reader.assemble(self.clipped.tile.zone, east, north, self.months, parts)
 
     def _at_labels(
         self, saved: SavedSeries, composite: Composite, rows: NDArray[np.intp], reader: CubeReader
@@ -158,7 +158,7 @@ class LabelReadTask(Task[CubeReader, LocatedSeries]):
         north = saved.north[unknown]
         if composite.is_stored:
             months = [composite.month] if composite.month else []
-            packed = reader.stored(self.labelled_tile.zone, east, north, months, composite.sensor.name)
+            packed = reader.stored(self.clipped.tile.zone, east, north, months, composite.sensor.name)
         else:
             inputs = {layer.name for layer in reader.inputs}
             made = composite.at(east, north, reader.network)

@@ -11,9 +11,9 @@ import pandas as pd
 import shapely
 
 from prestomap.pipeline import wording
-from prestomap.pipeline.cube.cube import Cube, CubeTile
+from prestomap.pipeline.cube.block_search import LabelMonths
+from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.cube.labelled import LabelReadTask
-from prestomap.pipeline.cube.search import LabelMonths
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.grid import PIXEL, Grid, Tile, Zone, block_name
 from prestomap.pipeline.job.period import Period
@@ -55,9 +55,6 @@ class _Part:
 
     cube: Cube
     tiles: Mapping[Tile, pd.DataFrame]
-
-    def cube_tiles(self) -> Iterator[CubeTile]:
-        return self.cube.tiles(self.tiles, self.cube.scenes.all_months)
 
     def months(self, starts: pd.Series | list[str]) -> tuple[Month, ...]:
         length = self.cube.run.job.period.months
@@ -135,18 +132,22 @@ class Places:
 
     @cached_property
     def _fingerprints(self) -> dict[tuple[Cube, Tile, str], str]:
-        fingerprints = {}
-        cut_off = []
+        fingerprints: dict[tuple[Cube, Tile, str], str] = {}
+        cut_off: set[str] = set()
+        gone: set[str] = set()
         for part in self._parts:
-            for tile in part.cube_tiles():
-                for start in set(part.tiles[tile.tile]["start"]):
-                    fingerprints[part.cube, tile.tile, start] = part.cube.fingerprint(tile, part.months([start]))
-                cut_off += [composite for composite in tile.composites if composite.gone and not composite.is_stored]
+            starts = {tile: set(pixels["start"]) for tile, pixels in part.tiles.items()}
+            for block, answer in part.cube.look_up("labels", starts):
+                for tile in block.each_tile():
+                    by_start = answer.fingerprints[tile.name]
+                    fingerprints |= {(part.cube, tile, start): by_start[start] for start in by_start}
+                cut_off |= answer.cut_off
+                gone |= answer.gone
         if cut_off:
             log.warning(
                 "fit: scenes under the labels are gone, of %s (%s). Labels keep any series that was saved from them.",
-                wording.some(sorted({f"{gone.sensor.name} {gone.month or ''}".strip() for gone in cut_off})),
-                wording.some(sorted({scene for composite in cut_off for scene in composite.gone})),
+                wording.some(sorted(cut_off)),
+                wording.some(sorted(gone)),
             )
         return fingerprints
 
@@ -154,11 +155,10 @@ class Places:
         """They share the reader of the job's cube."""
         for part in self._parts:
             own_reader = None if part is self._inside else part.cube.reader
-            for tile in part.cube_tiles():
-                pixels = part.tiles[tile.tile].sort_values(KEY)
-                months = part.months(pixels["start"])
-                composites = [composite for composite in tile.composites if composite.month in (None, *months)]
-                yield LabelReadTask(tile.tile, pixels, months, composites, own_reader)
+            for block in part.cube.run.grid.blocks_cut_to(part.tiles):
+                for clipped in block.clipped_tiles():
+                    pixels = part.tiles[clipped.tile].sort_values(KEY)
+                    yield LabelReadTask(clipped, pixels, part.months(pixels["start"]), own_reader)
 
 
 def _beyond(cube: Cube, pixels: pd.DataFrame, folder: str) -> _Part:

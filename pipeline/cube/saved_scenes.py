@@ -10,9 +10,7 @@ from typing import Any
 
 import shapely
 
-from prestomap.pipeline.grid import Block
 from prestomap.pipeline.job.origins import origin_keys, same_origin
-from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import Output
 from prestomap.stac.catalog import MISSING_ITEM
@@ -39,14 +37,13 @@ class SavedScenes(Inventory):
 
     Attributes:
         origins: See `origin_keys`.
-        search: The id of the last search of the block, and `last_left_out` what that left out.
+        last_left_out: What the last search left out.
         withdrawn: The keys of the scenes that the catalogue no longer has.
         replaced: The ids of scenes that have left the catalogue for a new processing.
         first_stamps: In an output that has results from before scenes had stamps, the first that each was seen with.
     """
 
     origins: tuple[str, ...] = ()
-    search: str = ""
     last_left_out: dict[str, str] = {}  # noqa: RUF012
     withdrawn: frozenset[str] = frozenset()
     replaced: frozenset[str] = frozenset()
@@ -63,15 +60,12 @@ class SceneFiles:
     """Where a source's `SavedScenes` are kept. Their hrefs refer to its location, which only the job file has.
 
     So they hold no key from a private catalogue's path, and a job can be moved with its scenes.
+    `source` is the one that is `written` in the job, with any path made absolute.
     """
 
     output: Output
-    job: Job
     written: Source
-
-    @cached_property
-    def source(self) -> Source:
-        return self.job.located(self.written)
+    source: Source
 
     @cached_property
     def origins(self) -> tuple[str, ...]:
@@ -82,20 +76,28 @@ class SceneFiles:
         location = self.source.location or "://"
         return None if "://" in location else posixpath.dirname(location).rstrip("/") + "/"
 
-    def name(self, block: Block | None) -> str:
-        return names.saved_scenes(self.source.kind, block.name if block else None)
+    def name(self, block: str | None) -> str:
+        return names.saved_scenes(self.source.kind, block)
 
-    def load(self, block: Block | None) -> SavedScenes | None:
+    def size(self, block: str | None) -> int | None:
+        return self.output.size(self.name(block))
+
+    def load(self, block: str | None) -> SavedScenes | None:
         restored = {placeholder: text for text, placeholder in self._placeholders.items()}
 
         def parse(content: bytes) -> SavedScenes:
+            if not restored:
+                return SavedScenes.model_validate_json(content)
             return SavedScenes.model_validate(self._with_hrefs(json.loads(content), restored))
 
         return self.output.load(self.name(block), parse)
 
-    def save(self, scenes: SavedScenes, block: Block | None) -> None:
+    def save(self, scenes: SavedScenes, block: str | None) -> bytes:
+        """It returns what it wrote."""
         saved = self._with_hrefs(scenes.model_dump(mode="json"), self._placeholders)
-        self.output.write(self.name(block), json.dumps(saved, separators=(",", ":")).encode())
+        content = json.dumps(saved, separators=(",", ":")).encode()
+        self.output.write(self.name(block), content)
+        return content
 
     @cached_property
     def _placeholders(self) -> dict[str, str]:
@@ -114,7 +116,7 @@ class SceneFiles:
         return saved
 
     def updated(
-        self, block: Block | None, listed: Inventory, area: shapely.Geometry, months: Collection[Month]
+        self, block: str | None, listed: Inventory, area: shapely.Geometry, months: Collection[Month]
     ) -> SavedScenes:
         """What is saved, with a new search of some months in it."""
         earlier = self.load(block)
@@ -158,6 +160,29 @@ class SceneFiles:
             replaced=frozenset(replaced),
             first_stamps=first_stamps,
         )
+
+
+def private_hrefs_of(listed: Inventory) -> str:
+    """What cannot be saved of a search, for `with_private_hrefs`. It is "" if there is nothing."""
+    hrefs = {
+        f"{scene_key(scene)}/{name}": asset.private_href
+        for scene in listed.scenes
+        for name, asset in scene.assets.items()
+        if asset.private_href
+    }
+    return json.dumps(hrefs) if hrefs else ""
+
+
+def with_private_hrefs(saved: SavedScenes, private_hrefs: str) -> SavedScenes:
+    hrefs = json.loads(private_hrefs)
+    scenes = []
+    for scene in saved.scenes:
+        assets = {
+            name: asset.model_copy(update={"private_href": hrefs.get(f"{scene_key(scene)}/{name}")})
+            for name, asset in scene.assets.items()
+        }
+        scenes.append(scene.model_copy(update={"assets": assets}))
+    return saved.model_copy(update={"scenes": tuple(scenes)})
 
 
 def _check_no_item_is_missing(listed: Inventory, source: Source) -> None:

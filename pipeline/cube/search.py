@@ -2,41 +2,37 @@
 
 import logging
 import secrets
-from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from typing import Literal
 
-import shapely
 from pydantic import BaseModel
 
-from prestomap.pipeline.cube.directions import area_of_squares
-from prestomap.pipeline.cube.findings import Findings, FindingsCounter
-from prestomap.pipeline.cube.saved_scenes import SavedScenes, SceneFiles
+from prestomap.pipeline.cube.block_search import LabelMonths, LookTask, SearchContext, SearchTask
+from prestomap.pipeline.cube.findings import BlockFindings, Findings, findings_of
+from prestomap.pipeline.cube.listing import Listings
+from prestomap.pipeline.cube.saved_scenes import SceneFiles
 from prestomap.pipeline.fingerprint import fingerprint
-from prestomap.pipeline.grid import Block, Grid
+from prestomap.pipeline.grid import Block
 from prestomap.pipeline.job.origins import same_origin
-from prestomap.pipeline.runtime.progress import tally
 from prestomap.pipeline.runtime.run import Run
+from prestomap.pipeline.runtime.run_tasks import Step, Work
+from prestomap.pipeline.runtime.summarising import planning, summarise
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION
 from prestomap.pipeline.storage.provenance import Provenance, why_stale
-from prestomap.stac import inventory
+from prestomap.pipeline.storage.summaries import Summaries
 from prestomap.stac.errors import ReadError, SourceError
-from prestomap.stac.months import Month
-from prestomap.stac.sensor import Sensor
 
 log = logging.getLogger(__name__)
 
 # When to search although the saved search answers the same question.
 Refresh = Literal["always", "once the cube was built", "never"]
-# By the name of a block, the months outside the period that its labels need.
-LabelMonths = Mapping[str, Collection[Month]]
 
 _FRESH = timedelta(days=1)
-_AT_ONCE = 4
+# Searches that one provider is asked for together.
+_AT_ONCE = 16
 _VERSION = 3
 _PERIOD = "`period`"
 _LABEL_MONTHS = "the labels' period"
@@ -78,17 +74,20 @@ class _UnderWay(BaseModel):
 
 @dataclass
 class Searches:
-    """The saved searches of a job's sources, by sensor. Only those that cannot be saved whole stay in memory."""
+    """The saved searches of a job's sources, by sensor. `private_hrefs` has what could not be saved."""
 
     run: Run
     label_months: LabelMonths
     may_be_empty: bool = False
     findings: dict[str, Findings] = field(default_factory=dict)
-    _unsaved: dict[str, SavedScenes] = field(default_factory=dict)
+    private_hrefs: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         job = self.run.job
-        self.files = {name: SceneFiles(self.run.output, job, source) for name, source in job.sources.active().items()}
+        self.files = {
+            name: SceneFiles(self.run.output, source, job.located(source))
+            for name, source in job.sources.active().items()
+        }
 
     @classmethod
     def of(cls, run: Run, refresh: Refresh, label_months: LabelMonths, may_be_empty: bool = False) -> "Searches":
@@ -116,13 +115,41 @@ class Searches:
             raise
         return searches
 
-    def load(self, sensor: str, block: Block | None) -> SavedScenes:
-        files = self.files[sensor]
-        scenes = self._unsaved.get(files.name(block)) or files.load(block)
-        if scenes is None:
-            self.run.must_make("search", f"{self.run.output.url(files.name(block))} is lost")
-            scenes = self._search(files, block)
-        return scenes
+    def fingerprints(self, listings: Listings) -> dict[str, dict[str, str]]:
+        """Of the scenes as they are now, by sensor and block. A saved search that is lost is made again."""
+        run = self.run
+        searches = self._tasks("")
+        summaries = [None] * len(searches) if run.is_small else run.output.each(SearchTask.saved, searches)
+        sizes = {} if run.is_small else self._sizes()
+        fingerprints = {}
+        looks = []
+        for search, summary in zip(searches, summaries, strict=True):
+            if (
+                summary
+                and not summary.has_local_files
+                and summary.size == sizes.get(search.files.name(search.block_name))
+            ):
+                fingerprints[search.name] = summary.saved
+            else:
+                looks.append(LookTask(name=search.name, search=search))
+        seen = summarise(run, planning("scenes"), looks, (self._context, listings))
+        fingerprints |= {task.name: look.scenes for task, look in zip(looks, seen, strict=True)}
+
+        by_sensor: dict[str, dict[str, str]] = {name: {} for name in self.files}
+        for search in searches:
+            by_sensor[search.files.source.kind][search.block_name or ""] = fingerprints[search.name]
+        return by_sensor
+
+    def _sizes(self) -> dict[str, int | None]:
+        """Of the saved searches, by their names."""
+        sizes = {}
+        for name, files in self.files.items():
+            folder = f"{names.PLANS}/{name}"
+            if files.source.sensor.has_own_grid:
+                sizes[files.name(None)] = files.size(None)
+            else:
+                sizes |= {f"{folder}/{file}": size for file, size in self.run.output.sizes(folder).items()}
+        return sizes
 
     def mark_built(self) -> None:
         """The next run is to look for new scenes."""
@@ -164,30 +191,25 @@ class Searches:
         answers = state.answers if state and not self._change_since(state, question) else {}
         if state:  # Should this search be cut short, what it has overwritten must not pass for the last one's.
             self._save(state.model_copy(update={"answers": answers, "is_reusable": False}))
-        blocks: dict[str, list[Block | None]] = {
-            name: [None] if files.source.sensor.has_own_grid else list(run.grid.blocks)
-            for name, files in self.files.items()
-        }
+        tasks = self._tasks(self._begin_or_resume(question))
+        step = Step("search", 0, "searches", cpus=0.5, work=Work.PLANS, is_thread_safe=True, at_once=_AT_ONCE)
+        by_sensor: dict[str, list[BlockFindings]] = {name: [] for name in self.files}
+        for task, search in zip(tasks, summarise(run, step, tasks, self._context), strict=True):
+            by_sensor[task.files.source.kind].append(search.findings)
+            if search.private_hrefs:
+                self.private_hrefs[task.files.name(task.block_name)] = search.private_hrefs
+        period = run.job.period.each_month
         label_months = {month for months in self.label_months.values() for month in months}
-        total = sum(map(len, blocks.values()))
-        search_id = self._begin_or_resume(question)
-        with tally("search", total, "searches") as progress, ThreadPoolExecutor(_AT_ONCE) as pool:
-            for name, files in self.files.items():
-                counter = FindingsCounter(files.source, run.job.period.each_month, label_months)
-                for start in range(0, len(blocks[name]), _AT_ONCE):
-                    batch = blocks[name][start : start + _AT_ONCE]
-                    searched = pool.map(partial(self._search_once, search_id, files), batch)
-                    for block, (scenes, is_new) in zip(batch, searched, strict=True):
-                        counter.add(scenes, block)
-                        progress.add(made=int(is_new), kept=int(not is_new))
-                self.findings[name] = counter.findings(run.grid, self.may_be_empty)
+        for name, blocks in by_sensor.items():
+            source = self.files[name].source
+            self.findings[name] = findings_of(source, blocks, run.grid, period, label_months, self.may_be_empty)
         self._save(
             SearchState(
                 question=question,
                 origins={name: files.origins for name, files in self.files.items()},
                 time=datetime.now(UTC),
                 answers=answers | {question.fingerprint: self.findings},
-                is_reusable=not self._unsaved,
+                is_reusable=not self.private_hrefs,
             )
         )
         run.output.remove_file(names.SEARCH_UNDER_WAY)
@@ -201,31 +223,19 @@ class Searches:
             self.run.output.write(names.SEARCH_UNDER_WAY, under_way.model_dump_json(indent=1).encode())
         return under_way.id
 
-    def _search_once(self, search_id: str, files: SceneFiles, block: Block | None) -> tuple[SavedScenes, bool]:
-        """And whether the catalogue had to be asked."""
-        saved = files.load(block)
-        if saved and saved.search == search_id:
-            return saved, False
-        return self._search(files, block, search_id), True
+    def _tasks(self, search_id: str) -> list[SearchTask]:
+        summaries = Summaries(self.run.output, names.PLANS)
+        tasks = []
+        for sensor, files in self.files.items():
+            blocks: Sequence[Block | None] = [None] if files.source.sensor.has_own_grid else self.run.grid.blocks
+            for block in blocks:
+                name = f"search/{sensor}/{block.name}" if block else f"search/{sensor}"
+                tasks.append(SearchTask(summaries=summaries, name=name, inputs=search_id, files=files, block=block))
+        return tasks
 
-    def _search(self, files: SceneFiles, block: Block | None, search_id: str = "") -> SavedScenes:
-        """What is saved, with what the source has now in it."""
-        blocks = [block.name] if block else list(self.label_months)
-        further = {month for name in blocks for month in self.label_months.get(name, ())}
-        months = sorted({*self.run.job.period.each_month, *further})
-        area = _area(files.source.sensor, block, self.run.grid)
-        listed = inventory.search(files.source, area, months, self.run.job.network)
-        scenes = files.updated(block, listed, area.buffer(files.source.sensor.halo_degrees), months)
-        if any(asset.private_href for scene in listed.scenes for asset in scene.assets.values()):
-            self._unsaved[files.name(block)] = scenes
-        else:
-            scenes = scenes.model_copy(update={"search": search_id})
-        files.save(scenes, block)
-        return scenes
-
-
-def _area(sensor: Sensor, block: Block | None, grid: Grid) -> shapely.Geometry:
-    if block is None:
-        return grid.region
-    # A square's pass direction is chosen from all of its scenes, whichever block asks.
-    return area_of_squares(block, grid) if sensor.has_directions else block.region
+    @property
+    def _context(self) -> SearchContext:
+        run = self.run
+        return SearchContext(
+            run.grid.region, run.grid.parts, run.job.period.each_month, self.label_months, run.job.network
+        )

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from prestomap.models import tensor_file
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, Series
 from prestomap.pipeline.cube.composite import Composite, Made, Packed
-from prestomap.pipeline.cube.directions import Directions, is_descending
+from prestomap.pipeline.cube.contents import Contents, CubeTile, TileSource
+from prestomap.pipeline.cube.directions import is_descending
 from prestomap.pipeline.cube.dropped import DroppedScenes
 from prestomap.pipeline.cube.weather import read_weather
-from prestomap.pipeline.grid import Box, ClippedTile, Index, Tile, Zone
+from prestomap.pipeline.grid import Box, Index, Tile, Zone
 from prestomap.pipeline.storage.arrays import ZoneArrays
 from prestomap.pipeline.storage.layers import Layer
 from prestomap.pipeline.storage.output import Output
@@ -23,18 +24,6 @@ from prestomap.stac.months import Month
 from prestomap.stac.scene import Axes
 from prestomap.stac.settings import Network
 from prestomap.stac.sources.weather_grid import at_pixels
-
-
-@dataclass(frozen=True)
-class TileSource:
-    """A tile to read. It has `composites` if that must be from the scenes, and None if the cube has all of it."""
-
-    clipped: ClippedTile
-    composites: Sequence[Composite] | None = None
-
-    @property
-    def tile(self) -> Tile:
-        return self.clipped.tile
 
 
 @dataclass(frozen=True)
@@ -87,19 +76,25 @@ class CubeReader:
     """A worker's view of the job's pixels: its own months and sources, whatever else the cube holds.
 
     Attributes:
-        zones: Empty if the job keeps no cube.
         layers: All those of the job's sensors.
         imagery: The names of the layers whose values count as observations.
     """
 
     output: Output
-    zones: Mapping[Zone, ZoneArrays]
-    months: tuple[Month, ...]
+    contents: Contents
     layers: Mapping[str, Layer]
     imagery: tuple[str, ...]
     weather_cells: Mapping[Zone, Axes]
     network: Network
-    directions: Directions
+
+    @property
+    def zones(self) -> Mapping[Zone, ZoneArrays]:
+        """Empty if the job keeps no cube."""
+        return self.contents.zones
+
+    @property
+    def months(self) -> tuple[Month, ...]:
+        return tuple(self.contents.dealer.months)
 
     @property
     def inputs(self) -> tuple[Layer, ...]:
@@ -114,11 +109,27 @@ class CubeReader:
         parts = [self._from_scenes(composite, east, north) for composite in source.composites]
         return self.assemble(zone, east, north, self.months, parts)
 
-    def of_made(self, source: TileSource, made: Sequence[Made], east: Index, north: Index) -> PackedSeries:
+    def read_built(self, tile: Tile, east: Index, north: Index) -> PackedSeries:
+        """Some pixels of a tile that a summary says the cube has.
+
+        A shard that is gone with its record would read as no data, so the record of each empty month is looked for.
+        """
+        packed = self.stored(tile.zone, east, north, self.months)
+        empty = {}
+        for layer in self.inputs:
+            by_month = packed[layer.name].reshape(-1, len(east))
+            is_empty = (np.isnan(by_month) if layer.is_float else by_month == layer.fill).all(1)
+            for step in np.flatnonzero(is_empty):
+                empty[layer.product, self.months[step] if layer.is_monthly else None] = layer
+        for (_, month), layer in empty.items():
+            self.zones[tile.zone].require_recorded(layer, tile, month)
+        return self._with_weather(tile.zone, east, north, self.months, packed)
+
+    def of_made(self, source: CubeTile, made: Sequence[Made], east: Index, north: Index) -> PackedSeries:
         """Some pixels of a tile, from the whole of each of its composites."""
         tile = source.tile
         parts = []
-        for composite, (packed, dropped) in zip(source.composites or (), made, strict=True):
+        for composite, (packed, dropped) in zip(source.composites, made, strict=True):
             DroppedScenes(self.output).note(composite, dropped)
             parts.append({name: tile.box.pick(numbers, east, north) for name, numbers in packed.items()})
         return self.assemble(tile.zone, east, north, self.months, parts)
@@ -173,7 +184,7 @@ class CubeReader:
             monthly = [self._weather(zone, month, cells) for month in months]
             weather = {name: np.stack([fields[name] for fields in monthly]) for name in monthly[0]}
         lon, lat = zone.lonlat(east, north)
-        descending = is_descending(self.directions, zone, east, north)
+        descending = is_descending(self.contents.dealer.directions, zone, east, north)
         return PackedSeries(months, self.inputs, packed, np.column_stack([lat, lon]), weather, cells, descending)
 
     def _weather(self, zone: Zone, month: Month, cells: Axes) -> tensor_file.Arrays:

@@ -13,7 +13,8 @@ from prestomap.models import tensor_file
 from prestomap.pipeline import wording
 from prestomap.pipeline.cube import keeping, weather_losses
 from prestomap.pipeline.cube.keeping import KeptMonths
-from prestomap.pipeline.cube.scene_index import Listing, SceneIndex
+from prestomap.pipeline.cube.listing import Listing
+from prestomap.pipeline.cube.scene_index import SceneIndex
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Zone
 from prestomap.pipeline.runtime.run import Run
@@ -218,7 +219,7 @@ class Weather:
     @cached_property
     def _listing(self) -> Listing | None:
         source = self._scenes.weather_source
-        return self._scenes.listing(source.kind, None) if source else None
+        return self._scenes.listings.of(source.kind, None) if source else None
 
     @cached_property
     def cells(self) -> dict[Zone, Axes]:

@@ -1,7 +1,8 @@
 """Cut a region into zones, blocks and tiles."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ import shapely
 from numpy.typing import NDArray
 
 from prestomap.pipeline.errors import JobError
+from prestomap.pipeline.fingerprint import digest
 from prestomap.pipeline.grid.tiles import SHEETS_ACROSS_SPREAD, ClippedTile, Extent, Tile, tiles_across_sheet
 from prestomap.pipeline.grid.zones import DEFAULT_METRES, Index, Zone, locate, pixel_hectares
 from prestomap.stac import footprint
@@ -21,11 +23,12 @@ MOST_TILES = 20_000_000
 _BLOCK_METRES = 400_000
 _MOST_DISTORTION = 0.1
 _MOST_TILES_ACROSS_BLOCK = 80
+_NOWHERE = shapely.Polygon()
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The region's tiles within a fixed square of whole sheets, up to 400 km across. Searches go block by block.
+    """The region's tiles within a fixed square of whole sheets, up to 400 km across. Planning goes block by block.
 
     Attributes:
         tiles: (tile, 3), spread by spread and sheet by sheet: column, row, and 1 for one wholly in the region.
@@ -44,10 +47,44 @@ class Block:
         for column, row, _ in self.tiles.tolist():
             yield Tile(self.extent.zone, column, row, self.extent.size)
 
-    def clipped_tiles(self, only: Collection[Tile] | None = None) -> Iterator[ClippedTile]:
+    def tile(self, row: int) -> Tile:
+        """That of a row of `tiles`."""
+        return Tile(self.extent.zone, int(self.tiles[row, 0]), int(self.tiles[row, 1]), self.extent.size)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(repr((self.extent, self.extent.zone.metres)).encode() + self.tiles.tobytes() + self.region.wkb)
+
+    @cached_property
+    def spreads(self) -> Index:
+        """For each tile, the number of its spread, from 0 up."""
+        return self._numbered(tiles_across_sheet(self.extent.size) * SHEETS_ACROSS_SPREAD)
+
+    @cached_property
+    def sheets(self) -> Index:
+        """The same for its sheet."""
+        return self._numbered(tiles_across_sheet(self.extent.size))
+
+    def _numbered(self, across: int) -> Index:
+        return np.append(0, np.diff(self.tiles[:, :2] // across, axis=0).any(1).cumsum())
+
+    @property
+    def tight_extent(self) -> Extent:
+        """A `part` has the `extent` of the whole block, and this of its own tiles."""
+        return _extent(self.extent.zone, self.extent.size, self.tiles)
+
+    def part(self, rows: Sequence[int] | NDArray[Any]) -> "Block":
+        """With only some ascending rows of `tiles`. It has a region only if their outlines need one."""
+        tiles = self.tiles[rows]
+        return Block(self.name, self.extent, tiles, _NOWHERE if tiles[:, 2].all() else self.region)
+
+    def rows_of(self, tiles: Collection[Tile]) -> Index:
+        """Those of its rows that are among some tiles of its zone."""
+        wanted = [(tile.column << 32) + tile.row for tile in tiles]
+        return np.flatnonzero(np.isin((self.tiles[:, 0].astype(np.int64) << 32) + self.tiles[:, 1], wanted))
+
+    def clipped_tiles(self) -> Iterator[ClippedTile]:
         for tile, is_whole in zip(self.each_tile(), self.tiles[:, 2].tolist(), strict=True):
-            if only is not None and tile not in only:
-                continue
             if is_whole:
                 yield ClippedTile(tile, None)
             else:
@@ -135,9 +172,13 @@ class Grid:
         for (epsg, column, row), tile_pixels in pixels.groupby(keys):
             yield Tile(self.zone(epsg), int(column), int(row), self.size), tile_pixels
 
-    def blocks_holding(self, tiles: Collection[Tile]) -> list[Block]:
-        names = {block_name(tile) for tile in tiles}
-        return [block for block in self.blocks if block.name in names]
+    def blocks_cut_to(self, tiles: Collection[Tile]) -> list[Block]:
+        """The blocks that hold any of some tiles, with those alone."""
+        by_block = defaultdict(list)
+        for tile in tiles:
+            by_block[block_name(tile)].append(tile)
+        parts = [block.part(block.rows_of(by_block[block.name])) for block in self.blocks if block.name in by_block]
+        return [part for part in parts if len(part)]
 
     def _utm_parts(self) -> Iterator[tuple[Zone, shapely.Geometry]]:
         for number in range(1, 61):
@@ -183,9 +224,13 @@ def _blocks(zone: Zone, part: shapely.Geometry, size: int) -> Iterator[Block]:
             tiles = _touched_tiles(shape, zone, size, *np.meshgrid(columns, rows[::-1]))
             if not len(tiles):
                 continue
-            extent = Extent(zone, size, *tiles[:, :2].min(0).tolist(), *(tiles[:, :2].max(0) + 1).tolist())
+            extent = _extent(zone, size, tiles)
             nearby = footprint.polygonal(part.intersection(zone.degrees(*extent.bounds).buffer(0.01)))
             yield Block(block_name(Tile(zone, extent.west, extent.south, size)), extent, tiles, nearby)
+
+
+def _extent(zone: Zone, size: int, tiles: NDArray[np.int32]) -> Extent:
+    return Extent(zone, size, *tiles[:, :2].min(0).tolist(), *(tiles[:, :2].max(0) + 1).tolist())
 
 
 def _touched_tiles(shape: shapely.Geometry, zone: Zone, size: int, columns: Index, rows: Index) -> NDArray[np.int32]:
@@ -195,9 +240,12 @@ def _touched_tiles(shape: shapely.Geometry, zone: Zone, size: int, columns: Inde
     bottom = rows.ravel() * side
     # Boxes round each tile's pixel centres, with a metre to spare for the projected outline's error.
     inset = zone.metres / 2 - 1
-    centres = shapely.box(left + inset, bottom + inset, left + side - inset, bottom + side - inset)
-    tiles = np.column_stack([columns.ravel(), rows.ravel(), shapely.contains(shape, centres)])
-    tiles = tiles[shapely.intersects(shape, centres)].astype(np.int32)
+    edges = left + inset, bottom + inset, left + side - inset, bottom + side - inset
+    tiles = np.column_stack([columns.ravel(), rows.ravel(), np.ones(columns.size)]).astype(np.int32)
+    if not shape.contains(shapely.box(edges[0].min(), edges[1].min(), edges[2].max(), edges[3].max())):
+        centres = shapely.box(*edges)
+        tiles[:, 2] = shapely.contains(shape, centres)
+        tiles = tiles[shapely.intersects(shape, centres)]
     sheets = tiles[:, :2] // tiles_across_sheet(size)
     spreads = sheets // SHEETS_ACROSS_SPREAD
     return np.asarray(tiles[np.lexsort((sheets[:, 0], -sheets[:, 1], spreads[:, 0], -spreads[:, 1]))])

@@ -1,13 +1,14 @@
 """A new version of the maps starts with every shard that an earlier one already has right."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from prestomap.pipeline.grid import Zone
 from prestomap.pipeline.mapping.overviews import with_overviews
-from prestomap.pipeline.mapping.plan import MapPlan, ShardPlan
+from prestomap.pipeline.mapping.patches import Patch, ShardPlan
+from prestomap.pipeline.mapping.plan import MapPlan
+from prestomap.pipeline.mapping.review import Target
 from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.arrays import ZoneArrays
@@ -19,45 +20,46 @@ _PLACES_IN_A_TASK = 64
 
 
 class _Context(NamedTuple):
-    draft: Mapping[Zone, ZoneArrays]
+    draft: Target
     earlier: Sequence[Mapping[Zone, ZoneArrays]]
-    products: Mapping[str, Product]
 
 
 @dataclass(frozen=True)
 class _CarryTask(Task[_Context, None]):
-    places: Sequence[ShardPlan]
+    patch: Patch
 
     def describe(self, result: str) -> str:
         return "Carrying finished tiles over"
 
     def run(self, shared: _Context) -> None:
-        for planned in self.places:
+        zone = self.patch.zone
+        provenances = shared.draft.provenances
+        for planned in self.patch.plans(provenances):
             for zones in shared.earlier:
-                if planned.zone in zones:
-                    _carry(planned, zones[planned.zone], shared.draft[planned.zone], shared.products)
+                if zone in zones and planned.wanted:
+                    _carry(planned, zones[zone], shared.draft.zones[zone], provenances.products)
 
 
 def carry_over(plan: MapPlan, earlier: Sequence[Store], draft: Store) -> None:
-    def tasks() -> Iterator[_CarryTask]:
-        places = plan.shards()
-        while batch := list(islice(places, _PLACES_IN_A_TASK)):
-            yield _CarryTask(batch)
-
-    if earlier:
-        run = plan.cube.run
-        step = Step(
-            "carry over", len(run.grid) // _PLACES_IN_A_TASK + 1, "batches of tiles", quiet=True, work=Work.FILES
-        )
-        run_tasks(run, step, tasks(), _Context(draft.zones, [store.zones for store in earlier], plan.products))
+    if not earlier:
+        return
+    draft.records.summaries.remove_all()
+    context = _Context(Target(plan.provenances, draft.zones), [store.zones for store in earlier])
+    for patches in plan.patches:
+        tasks = [
+            _CarryTask(patch.part(range(len(patch))[start : start + _PLACES_IN_A_TASK]))
+            for patch in patches
+            for start in range(0, len(patch), _PLACES_IN_A_TASK)
+        ]
+        step = Step("carry over", len(tasks), "batches of shards", quiet=True, work=Work.FILES)
+        run_tasks(plan.cube.run, step, tasks, context)
 
 
 def _carry(planned: ShardPlan, source: ZoneArrays, target: ZoneArrays, products: Mapping[str, Product]) -> None:
-    key = target.record_key("", planned.shard)
-    results = target.records.expect(key, planned.wanted)
+    results = planned.expected_in(target)
     if not results.stale():
         return
-    record = source.records.read(key)
+    record = source.records.read(results.key)
     usable = {}
     for name in results.stale():
         layers = (with_overviews(products[name]) if planned.shard.level else products[name]).layers

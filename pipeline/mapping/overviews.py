@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.pipeline.grid import Box, Zone
+from prestomap.pipeline.grid import Box
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
 from prestomap.pipeline.storage.layers import Layer, Product
@@ -27,25 +27,21 @@ def box_below(layout: ArrayLayout, shard: Shard, level: int) -> Box:
     return Box(corner.west + west, corner.north + south, corner.west + east, corner.north + north)
 
 
-class OverviewContext(NamedTuple):
-    zones: Mapping[Zone, ZoneArrays]
-    products: Mapping[str, Product]
-
-
 @dataclass(frozen=True)
-class OverviewTask(Task[OverviewContext, None]):
-    zone: Zone
+class OverviewTask(Task[object, None]):
+    arrays: ZoneArrays
     shard: Shard
+    products: Mapping[str, Product]
 
     def describe(self, result: str) -> str:
         return f"The overview {self.recorded.key} of {result}"
 
-    def run(self, shared: OverviewContext) -> None:
-        arrays = shared.zones[self.zone]
+    def run(self, shared: object) -> None:
+        arrays = self.arrays
         finer = self.shard.level - 1
         box = box_below(arrays.layout, self.shard, finer)
         box = arrays.layout.box(finer).overlap(box) or box
-        products = [with_overviews(shared.products[name]) for name in self.recorded.stale()]
+        products = [with_overviews(self.products[name]) for name in self.recorded.stale()]
         halves = {}
         for layer in (layer for product in products for layer in product.layers):
             numbers = arrays.read(layer, box, level=finer)

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from prestomap.models.encoder import Precision
-from prestomap.pipeline.cube.mask import MaskFiles
-from prestomap.pipeline.cube.series import CubeReader, PackedSeries, TileSource
+from prestomap.pipeline.cube.series import CubeReader, PackedSeries
 from prestomap.pipeline.cube.strips import Outcome, all_made
-from prestomap.pipeline.grid import Tile, Zone
+from prestomap.pipeline.grid import ClippedTile, Tile
+from prestomap.pipeline.mapping.patches import PredictedPatch
+from prestomap.pipeline.mapping.review import Target
 from prestomap.pipeline.methods.protocols import FittedMap, Memo, Pixels
 from prestomap.pipeline.runtime.devices import device_of
-from prestomap.pipeline.runtime.task import Hardware, ModelTask
-from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
+from prestomap.pipeline.runtime.task import Batch, Hardware, ModelTask
+from prestomap.pipeline.storage.arrays import Shard
 from prestomap.pipeline.storage.layers import Product
 
 # Pixels that are unpacked at a time. The rest of the tile stays in 16 bits.
@@ -27,14 +28,17 @@ _GPU_BATCH = 32_768
 
 @dataclass(frozen=True)
 class MapContext:
-    """What all tiles share. `products` has, by map, the layers that are stored of its predictions."""
+    """What all tiles share."""
 
     reader: CubeReader
-    masks: MaskFiles
-    zones: Mapping[Zone, ZoneArrays]
+    target: Target
     maps: Sequence[FittedMap]
-    products: Mapping[str, Product]
     precision: Precision
+
+    @property
+    def products(self) -> Mapping[str, Product]:
+        """By map, the layers that are stored of its predictions."""
+        return self.target.provenances.predicted
 
 
 class TileInputs(NamedTuple):
@@ -101,29 +105,43 @@ class Mapper:
 class MapTask(ModelTask):
     """Its results are the tile's products, by name."""
 
-    source: TileSource
+    clipped: ClippedTile
 
     def describe(self, result: str) -> str:
-        return f"{self.source.tile} {result}"
+        return f"{self.clipped.tile} {result}"
 
     def tile(self, result: str) -> Tile:
-        return self.source.tile
+        return self.clipped.tile
 
     def read(self, shared: MapContext, supplied: Sequence[Outcome]) -> TileInputs:
-        mask = shared.masks.pixels(self.source.clipped)
+        mask = shared.target.provenances.mask.files.pixels(self.clipped)
         if not mask.any():
             return TileInputs(mask, None)
-        east, north = self.source.tile.pixels(mask)
-        if supplied:
-            return TileInputs(mask, shared.reader.of_made(self.source, all_made(supplied), east, north))
-        return TileInputs(mask, shared.reader.read(self.source, east, north))
+        east, north = self.clipped.tile.pixels(mask)
+        reader = shared.reader
+        if reader.zones:
+            return TileInputs(mask, reader.read_built(self.clipped.tile, east, north))
+        return TileInputs(mask, reader.of_made(reader.contents.tile(self.clipped), all_made(supplied), east, north))
 
     def compute(self, model: Mapper, inputs: TileInputs) -> TileOutputs:
         began = monotonic()
-        return TileOutputs(model.map(self.source.tile, inputs, self.recorded.stale()), began)
+        return TileOutputs(model.map(self.clipped.tile, inputs, self.recorded.stale()), began)
 
     def write(self, shared: MapContext, outputs: TileOutputs) -> None:
-        tile = self.source.tile
+        tile = self.clipped.tile
         products = [shared.products[name] for name in self.recorded.stale()]
         with self.recorded.writing([product.name for product in products], outputs.began) as writer:
-            shared.zones[tile.zone].write_products(writer, products, Shard(tile.box), outputs.layers)
+            shared.target.zones[tile.zone].write_products(writer, products, Shard(tile.box), outputs.layers)
+
+
+@dataclass(frozen=True)
+class MapBatch(Batch[MapContext]):
+    """Its pieces are the numbers of tiles in the `patch`."""
+
+    patch: PredictedPatch
+
+    def tasks(self, shared: MapContext) -> Iterator[MapTask]:
+        patch = self.patch.part(self.pieces)
+        arrays = shared.target.zones[patch.zone]
+        for clipped, planned in zip(patch.block.clipped_tiles(), patch.plans(shared.target.provenances), strict=True):
+            yield MapTask(clipped, results=planned.expected_in(arrays))

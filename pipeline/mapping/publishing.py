@@ -6,6 +6,8 @@ from typing import Any
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.job.layer_names import EMBEDDING
 from prestomap.pipeline.mapping.plan import MapPlan
+from prestomap.pipeline.mapping.review import PatchVerdict, Target, reviews_of
+from prestomap.pipeline.runtime.summarising import planning, summarise
 from prestomap.pipeline.runtime.upkeep import delete_discarded
 from prestomap.pipeline.storage import metadata, names
 from prestomap.pipeline.storage.manifest import Manifest, MapEntry, ModelFile
@@ -41,10 +43,17 @@ def why_not_current(plan: MapPlan, published: Store | None) -> str | None:
             return f"The map {product.layers[0].product}: it has not been made as the job now asks"
         if product != stored[product.name]:
             return f"The map {product.layers[0].product}: its model or its settings changed"
-    for planned in plan.shards():
-        key = published.zones[planned.zone].record_key("", planned.shard)
-        for name, reason in published.records.expect(key, planned.wanted).stale().items():
-            return f"The map {name}, at {key}: {reason}"
+    run = plan.cube.run
+
+    def stop_a_check(verdict: PatchVerdict) -> None:
+        if verdict.reason:
+            run.must_make("map", verdict.reason)
+
+    target = Target(plan.provenances, published.zones)
+    for patches in plan.patches:
+        for verdict in summarise(run, planning("map"), reviews_of(plan, published, patches), target, stop_a_check):
+            if verdict.reason:
+                return verdict.reason
     return None
 
 

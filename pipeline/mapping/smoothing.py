@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prestomap.pipeline.grid import Tile, Zone
 from prestomap.pipeline.job.layer_names import layer_name
 from prestomap.pipeline.runtime.task import Task
 from prestomap.pipeline.storage.arrays import Shard, ZoneArrays
@@ -38,37 +37,31 @@ class Smoothing(NamedTuple):
         return math.ceil(_DEVIATIONS * self.pixels)
 
 
-class SmoothingContext(NamedTuple):
+@dataclass(frozen=True)
+class SmoothTask(Task[object, None]):
     """`smoothings` is by the name of the smoothed product."""
 
-    zones: Mapping[Zone, ZoneArrays]
+    arrays: ZoneArrays
+    shard: Shard
     smoothings: Mapping[str, Smoothing]
 
-
-@dataclass(frozen=True)
-class SmoothTask(Task[SmoothingContext, None]):
-    smoothed_tile: Tile
-
     def describe(self, result: str) -> str:
-        return f"Smoothing {self.smoothed_tile}"
+        return f"Smoothing {self.recorded.key}"
 
-    def run(self, shared: SmoothingContext) -> None:
-        arrays = shared.zones[self.smoothed_tile.zone]
-        smoothings = [shared.smoothings[name] for name in self.recorded.stale()]
-        layers = {
-            name: numbers for smoothing in smoothings for name, numbers in self._packed(arrays, smoothing).items()
-        }
+    def run(self, shared: object) -> None:
+        smoothings = [self.smoothings[name] for name in self.recorded.stale()]
+        layers = {name: numbers for smoothing in smoothings for name, numbers in self._packed(smoothing).items()}
         products = [smoothing.smoothed for smoothing in smoothings]
         with self.recorded.writing([product.name for product in products]) as writer:
-            arrays.write_products(writer, products, Shard(self.smoothed_tile.box), layers)
+            self.arrays.write_products(writer, products, self.shard, layers)
 
-    def _packed(self, arrays: ZoneArrays, smoothing: Smoothing) -> dict[str, NDArray[Any]]:
+    def _packed(self, smoothing: Smoothing) -> dict[str, NDArray[Any]]:
         """A Gaussian mean over the pixels that have a prediction. Those without one get none."""
         from scipy.ndimage import gaussian_filter
 
         halo = smoothing.halo
         unsmoothed = smoothing.raw.layers[0]
-        raw = unsmoothed.unpack(arrays.read(unsmoothed, self.smoothed_tile.box.padded(halo)))
+        raw = unsmoothed.unpack(self.arrays.read(unsmoothed, self.shard.box.padded(halo)))
         weights = np.isfinite(raw[:1])
         weighted = np.nan_to_num(np.vstack([raw, weights]))
         blurred = gaussian_filter(weighted, smoothing.pixels, mode="constant", radius=halo, axes=(1, 2))

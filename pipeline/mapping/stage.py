@@ -1,21 +1,22 @@
 """Map: bring the period's maps up to date, and publish them once they are whole."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from prestomap.pipeline.cube.cube import Cube
+from prestomap.pipeline.grid import block_name
 from prestomap.pipeline.mapping import publishing
 from prestomap.pipeline.mapping.carry_over import carry_over
 from prestomap.pipeline.mapping.coverage import Coverage
-from prestomap.pipeline.mapping.overviews import OverviewContext, OverviewTask
-from prestomap.pipeline.mapping.plan import MapPlan, ShardPlan
-from prestomap.pipeline.mapping.predict import MapContext, Mapper, MapTask
-from prestomap.pipeline.mapping.smoothing import SmoothingContext, SmoothTask
+from prestomap.pipeline.mapping.patches import Patch
+from prestomap.pipeline.mapping.plan import MapPlan
+from prestomap.pipeline.mapping.predict import MapBatch, MapContext, Mapper
+from prestomap.pipeline.mapping.review import PatchReview, PatchVerdict, Target, reviews_of
 from prestomap.pipeline.mapping.streaming import by_sheets
 from prestomap.pipeline.methods.protocols import FittedMap
-from prestomap.pipeline.runtime.run_tasks import Step, Work, run_tasks
-from prestomap.pipeline.storage.arrays import Shard
-from prestomap.pipeline.storage.records import TaskResults
+from prestomap.pipeline.runtime.reviews import review, run_due
+from prestomap.pipeline.runtime.run_tasks import Step, Work
+from prestomap.pipeline.runtime.task import QUICK, SINGLY
 from prestomap.pipeline.storage.store import Store
 from prestomap.pipeline.storage.versions import Versions
 
@@ -50,50 +51,42 @@ def make_maps(cube: Cube, maps: Sequence[FittedMap]) -> Store | None:
     _predict(plan, store)
     if outcome.failed:
         return None
-    _smooth(plan, store)
-    _make_overviews(plan, store)
+    if plan.smoothed:
+        _finish(plan, store, Step("smooth", 0, "tiles", quiet=True, work=Work.MAPS), plan.smoothed)
+    for level in plan.overviews:
+        _finish(plan, store, Step("overviews", 0, "shards", quiet=True, work=Work.MAPS), level)
     return publishing.publish(plan, versions, store)
-
-
-def _expect(store: Store, planned: ShardPlan) -> TaskResults:
-    return store.records.expect(store.zones[planned.zone].record_key("", planned.shard), planned.wanted)
 
 
 def _predict(plan: MapPlan, store: Store) -> None:
     cube = plan.cube
     run = cube.run
+    outcome = run.outcome("map")
+    target = Target(plan.provenances, store.zones)
+    reviews = reviews_of(plan, store, plan.predicted, MapBatch, cube.failed_tiles)
+    verdicts = review(run, "map", reviews, target)
+    outcome.add(failed=sum(verdict.blocked for verdict in verdicts))
 
-    def tasks() -> Iterator[MapTask]:
-        for source in cube.tile_sources():
-            tile = source.tile
-            results = _expect(store, ShardPlan(tile.zone, Shard(tile.box), plan.predictions(tile)))
-            if tile in cube.failed_tiles and results.stale():
-                run.outcome("map").add(failed=1)
-            else:
-                yield MapTask(source, results=results)
+    step = Step("map", 0, "tiles", "map", may_fail=True)
+    context = MapContext(cube.reader, target, list(plan.maps.values()), run.job.inference.precision)
+    if cube.store:
+        run_due(run, step, reviews, verdicts, context, load=Mapper)
+    else:  # A batch of more tiles would keep all their composites waiting in memory.
+        run_due(run, step, reviews, verdicts, context, load=Mapper, batching=SINGLY, regroup=partial(by_sheets, cube))
 
-    maps = list(plan.maps.values())
-    context = MapContext(cube.reader, cube.mask.files, store.zones, maps, plan.predicted, run.job.inference.precision)
-    step = Step("map", len(run.grid), "tiles", "map", may_fail=True)
-    run_tasks(run, step, tasks(), context, load=Mapper, regroup=iter if cube.store else partial(by_sheets, cube.mask))
+    unfinished = {block_name(tile) for tile in outcome.failed_tiles}
+    judged = zip(run.grid.blocks, reviews, verdicts, strict=True)
+    _mark_done(store, [(patch, verdict) for block, patch, verdict in judged if block.name not in unfinished])
 
 
-def _smooth(plan: MapPlan, store: Store) -> None:
+def _finish(plan: MapPlan, store: Store, step: Step, patches: Sequence[Patch]) -> None:
     run = plan.cube.run
-    if plan.smoothings:
-        tasks = (
-            SmoothTask(tile, results=_expect(store, ShardPlan(tile.zone, Shard(tile.box), plan.smoothed(tile))))
-            for tile in run.grid.each_tile()
-        )
-        step = Step("smooth", len(run.grid), "tiles", quiet=True, work=Work.MAPS)
-        run_tasks(run, step, tasks, SmoothingContext(store.zones, plan.smoothings))
+    target = Target(plan.provenances, store.zones)
+    reviews = reviews_of(plan, store, patches)
+    verdicts = review(run, step.name, reviews, target)
+    run_due(run, step, reviews, verdicts, target, batching=QUICK)
+    _mark_done(store, list(zip(reviews, verdicts, strict=True)))
 
 
-def _make_overviews(plan: MapPlan, store: Store) -> None:
-    for level in plan.overview_levels:
-        tasks = [
-            OverviewTask(planned.zone, planned.shard, results=_expect(store, planned))
-            for planned in plan.overviews(level)
-        ]
-        step = Step("overviews", len(tasks), "shards", quiet=True, work=Work.MAPS)
-        run_tasks(plan.cube.run, step, tasks, OverviewContext(store.zones, plan.products))
+def _mark_done(store: Store, judged: Sequence[tuple[PatchReview, PatchVerdict]]) -> None:
+    store.output.each(lambda pair: pair[0].mark_done(pair[1]), judged)

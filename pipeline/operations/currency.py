@@ -101,6 +101,7 @@ def _for_period(job: Job, period: str) -> Job:
 
 
 def _staleness(job: Job, with_files: bool, command: str = "run") -> list[Staleness]:
+    """`with_files`, anything at all counts, so the first reason is enough."""
     output = Output(job.locate(job.output), read_only=True)
     if migration.is_due(output):
         published = Versions(output, "maps").published(str(job.period))
@@ -113,6 +114,7 @@ def _staleness(job: Job, with_files: bool, command: str = "run") -> list[Stalene
             grid = grid_of(job)
             check_same_grid(output, grid)
             run = Run(job, output, grid, Cluster(job.compute), Result(output.root), Redo.read(output), stale=stale)
+            run.stops_at_first = with_files
             if with_files:
                 stale += [Staleness("files", str(loss)) for loss in upkeep.quick_losses(run)]
             workflow = Workflow(run, methods_of(job, grid, output), "never")

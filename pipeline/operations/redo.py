@@ -12,6 +12,7 @@ from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.arrays import STATIC
 from prestomap.pipeline.storage.redo import Redo
+from prestomap.pipeline.storage.summaries import Summaries
 from prestomap.stac.months import Month
 
 
@@ -37,6 +38,7 @@ class RedoRequest:
         if self.stage == "plan":
             run.output.remove_file(names.SEARCH)
             run.output.remove_file(names.SEARCH_UNDER_WAY)
+            Summaries(run.output, names.PLANS).remove_all()
         if self.stage != "cube":
             return run.redo.asking(run.output, self.stage, [None])
         dropped = DroppedScenes(run.output)

@@ -7,7 +7,7 @@ import itertools
 import threading
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
@@ -20,7 +20,8 @@ from prestomap.pipeline.runtime.cluster import Cluster
 from prestomap.pipeline.runtime.in_process import threads_restored
 from prestomap.pipeline.runtime.remote import RETRIES, Waiting
 from prestomap.pipeline.runtime.seats import Seat, cpu_seat, gpu_seat, seats_wanted
-from prestomap.pipeline.runtime.task import Ended, Failures, Hardware, Load, ModelTask
+from prestomap.pipeline.runtime.supplier import Supplier
+from prestomap.pipeline.runtime.task import Ended, Failures, Hardware, Load, Task, perform_with_model
 from prestomap.stac.privacy import redact
 
 _FEEDER_START_SECONDS = 60
@@ -57,13 +58,10 @@ class _Host:
     def ready(self) -> Failures:
         return {}
 
-    def work(self, task: ModelTask, marker: str | None, *supplied: Any) -> Failures:
+    def work(self, task: Task[Any, Any], marker: str | None, *supplied: Any) -> Failures:
         remote.require_shared(marker)
-        inputs = task.read(self._shared, supplied)
-        with self._turn:
-            outputs = task.compute(self._model, inputs)
-        task.write(self._shared, outputs)
-        return task.failures()
+        perform_with_model(task, self._shared, supplied, self._model, self._turn)
+        return {}
 
 
 def _once(load: Load, shared: Any, hardware: Hardware, *work: Any) -> Failures:
@@ -90,7 +88,7 @@ class _Worker:
 
 @dataclass
 class _Attempt:
-    task: ModelTask
+    task: Task[Any, Any]
     deaths: int = 0
 
 
@@ -111,7 +109,7 @@ class _Pool:
         self._memory = cluster.worker_memory
         self._host: Any = ray.remote(_Host)
         self._once = ray.remote(num_cpus=on_cpu.cpus, memory=self._memory, max_retries=0)(_once)
-        self._supplier = remote.Supplier(cluster)
+        self._supplier = Supplier(cluster)
         self._load = ray.put(load)
         self._shared = ray.put(shared)
         self._workers: list[_Worker] = []
@@ -124,7 +122,7 @@ class _Pool:
             self._drop(worker)
         remote.abandon([reference for reference, call in self._calls.items() if not call.worker.actor])
 
-    def run(self, tasks: Iterator[ModelTask], waiting: Waiting) -> Iterator[Ended]:
+    def run(self, tasks: Iterator[Task[Any, Any]], waiting: Waiting) -> Iterator[Ended]:
         while True:
             wanted = self._wanted()
             slots = sum(seat.slots * count for seat, count in wanted.items())
@@ -182,7 +180,7 @@ class _Pool:
         worker.tasks += 1
         worker.is_alone = bool(attempt.deaths)
         supplied = self._supplier.parts(attempt.task, self._shared)
-        work = [remote.without_supply(attempt.task), self._cluster.output_marker, *supplied]
+        work = [replace(attempt.task, supply=None), self._cluster.output_marker, *supplied]
         if worker.actor:
             reference = worker.actor.work.remote(*work)
         else:

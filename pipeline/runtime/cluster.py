@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.job.schema import Compute
 from prestomap.pipeline.runtime import devices, embedded
+from prestomap.pipeline.runtime.task import MOST_WORKERS
 
 if TYPE_CHECKING:
     from ray.util.metrics import Counter
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WORKER_BYTES = 2**30
+# For fewer, a node would not be worth the minutes that it takes to start.
+_TASKS_FOR_A_WORKER = 16
 _PROBE_SECONDS = 60
 _SECONDS_BETWEEN_COUNTS = 1
 
@@ -136,6 +139,15 @@ class Cluster:
     def is_embedded(self) -> bool:
         self.connect()
         return embedded.is_running()
+
+    def full_size(self, tasks: int) -> int:
+        """The workers that a step asks a cluster for at once, whatever it has now. An embedded Ray cannot grow.
+
+        It asks by leaving work in Ray's queue. A request to the autoscaler itself would outlive a killed driver.
+        """
+        if self.is_embedded:
+            return 0
+        return min(tasks, self.settings.workers or min(tasks // _TASKS_FOR_A_WORKER, MOST_WORKERS))
 
     def room(self, cpus: float, gpus: float = 0) -> int:
         """How many workers of this size the nodes can hold."""

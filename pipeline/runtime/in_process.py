@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -13,16 +13,15 @@ from threadpoolctl import threadpool_limits
 
 from prestomap.pipeline.runtime.task import (
     MOST_THREADS,
-    Bundle,
     Ended,
     Failures,
     Hardware,
     Load,
-    ModelTask,
     Preparations,
     Supply,
     Task,
     perform,
+    perform_with_model,
 )
 
 
@@ -61,10 +60,9 @@ def with_model(load: Load, shared: Any, tasks: Iterator[Any]) -> Generator[Ended
                     )
             return [parts[supply.part] for parts in latest[supply.preparations]]
 
-        def work(task: ModelTask) -> tuple[Failures, None]:
-            inputs = task.read(shared, supplied(task.supply) if task.supply else [])
-            task.write(shared, task.compute(model, inputs))
-            return task.failures(), None
+        def work(task: Task[Any, Any]) -> tuple[Failures, None]:
+            perform_with_model(task, shared, supplied(task.supply) if task.supply else [], model, nullcontext())
+            return {}, None
 
         for task in tasks:
             yield _ended(task, work)
@@ -92,6 +90,4 @@ def _ended(task: Task[Any, Any], work: Callable[[Any], tuple[Failures, Any]]) ->
 
 def _copy(task: Task[Any, Any]) -> Task[Any, Any]:
     """With a record of its own, as on a worker."""
-    if isinstance(task, Bundle):
-        return replace(task, members=[_copy(member) for member in task.members])
     return replace(task, results=deepcopy(task.results))

@@ -2,8 +2,8 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,49 +12,19 @@ from ray import ObjectRef
 
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.runtime.cluster import Cluster
-from prestomap.pipeline.runtime.task import Ended, Failures, ModelTask, Preparations, Task, perform
+from prestomap.pipeline.runtime.task import Demand, Ended, Failures, Task, perform
 from prestomap.stac.privacy import redact
 
 # How often work is begun again after the process that had it died.
 RETRIES = 3
 _SECONDS_BETWEEN_LOOKS = 5
+# A look costs the driver more, the more tasks are under way. Meanwhile each worker has its next in line.
+_PAUSE_FOR_A_TASK = 1e-4
 # Ray does not count disks. So a task that needs more than this reserves more cores, and fewer share a node.
 _DISK_OF_A_CORE = 4 * 2**30
 
 # Told what is being waited for, whenever nothing has ended for a while.
 Waiting = Callable[[str | None], None]
-
-
-class Supplier:
-    """Starts each group's preparations once. Their parts go from worker to worker, each only to the task it is for."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._preparations: Preparations | None = None
-        self._references: list[list[ObjectRef[Any]]] = []
-
-    def parts(self, task: Task[Any, Any], shared: ObjectRef[Any]) -> list[ObjectRef[Any]]:
-        if not isinstance(task, ModelTask) or task.supply is None:
-            return []
-        if task.supply.preparations is not self._preparations:
-            self._start(task.supply.preparations, shared)
-        return [references[task.supply.part] for references in self._references]
-
-    def _start(self, preparations: Preparations, shared: ObjectRef[Any]) -> None:
-        """Where the job limits its workers, each waits for the end of an earlier one."""
-        memory = self._cluster.worker_memory
-        remote: Any = ray.remote(max_retries=RETRIES, memory=memory, num_returns=preparations.parts + 1)(_prepare)
-        workers = self._cluster.settings.workers or len(preparations.tasks)
-        self._preparations = preparations
-        self._references = []
-        for number, task in enumerate(preparations.tasks):
-            earlier_end = self._references[number - workers][-1] if number >= workers else None
-            self._references.append(remote.remote(task, shared, earlier_end))
-
-
-def _prepare(task: Task[Any, Sequence[Any]], shared: Any, earlier_end: None) -> list[Any]:
-    """The parts, and then a mark of its end."""
-    return [*task.run(shared), None]
 
 
 def require_shared(marker: str | None) -> None:
@@ -71,15 +41,11 @@ def _perform(task: Task[Any, Any], shared: Any, marker: str | None) -> tuple[Fai
     return perform(task, shared)
 
 
-def without_supply(task: Task[Any, Any]) -> Task[Any, Any]:
-    """A worker is given its parts, and has no use for what made them."""
-    return replace(task, supply=None) if isinstance(task, ModelTask) else task
-
-
 def as_tasks(
-    cluster: Cluster, tasks: Iterator[Task[Any, Any]], shared: Any, cpus: float, waiting: Waiting
+    cluster: Cluster, tasks: Iterator[Task[Any, Any]], shared: Any, demand: Demand, waiting: Waiting
 ) -> Generator[Ended, None, None]:
     """Tasks are drawn only as workers come free."""
+    cpus = demand.cpus
     remote = ray.remote(max_retries=RETRIES, num_cpus=cpus, memory=cluster.worker_memory, num_returns=2)(_perform)
     stored = ray.put(shared)
     running: dict[ObjectRef[Any], tuple[Task[Any, Any], ObjectRef[Any]]] = {}
@@ -88,7 +54,8 @@ def as_tasks(
             node_cpus = cluster.node_cpus
             most_cpus = max(node_cpus)
             # The surplus waits in Ray's queue, which is what makes a cluster grow.
-            room = cluster.settings.workers or int(2 * sum(node_cpus) / cpus) + 2
+            room = max(int(2 * sum(node_cpus) / cpus) + 2, cluster.full_size(demand.tasks))
+            room = min(cluster.settings.workers or room, demand.at_once or room)
             for task in itertools.islice(tasks, max(0, room - len(running))):
                 cpus_for_disk = min(task.scratch_bytes // _DISK_OF_A_CORE, most_cpus)
                 sized = remote.options(num_cpus=cpus_for_disk) if cpus_for_disk > cpus else remote
@@ -133,6 +100,7 @@ def _run_on(task: Task[Any, Any], values: list[ObjectRef[Any]], marker: str | No
 
 def wait(references: list[ObjectRef[Any]]) -> list[ObjectRef[Any]]:
     """All that are finished, once one is or a few seconds have passed."""
+    time.sleep(_PAUSE_FOR_A_TASK * len(references))
     ray.wait(references, timeout=_SECONDS_BETWEEN_LOOKS, fetch_local=False)
     return ray.wait(references, num_returns=len(references), timeout=0, fetch_local=False)[0]
 

@@ -14,7 +14,7 @@ from prestomap.pipeline.storage.redo import Redo
 
 _FAILURES_KEPT = 200
 _FAILURES_SHOWN = 5
-# An output of up to so many tiles has every file checked at each run. One of more always needs Ray.
+# An output of up to so many tiles has every record and file checked at each run. One of more goes by summaries.
 SMALL_TILES = 1024
 
 
@@ -67,7 +67,7 @@ class Staleness(NamedTuple):
 class Run:
     """One whose output is read-only goes through the same stages, but only notes in `stale` what they would do.
 
-    `encoder` is the fingerprint of the one in use, once that is known.
+    If it `stops_at_first`, it ends with the first of that. `encoder` is the fingerprint of the one in use, once known.
     """
 
     job: Job
@@ -78,6 +78,7 @@ class Run:
     redo: Redo = field(default_factory=Redo)
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     stale: list[Staleness] = field(default_factory=list)
+    stops_at_first: bool = False
     encoder: str | None = None
     save_journal: Callable[[], None] = lambda: None
 
@@ -99,6 +100,8 @@ class Run:
     def note_stale(self, step: str, reason: str) -> None:
         if self.only_checks:
             self.stale.append(Staleness(step, reason))
+            if self.stops_at_first:
+                raise StaleError(reason)
 
     def must_make(self, step: str, reason: str) -> None:
         """Before making something that later stages cannot do without. A check ends here."""

@@ -4,15 +4,16 @@ import errno
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, TypeVar
 
+from prestomap.errors import PrestomapError
 from prestomap.pipeline.errors import BAD_INPUT, UnfinishedError
 from prestomap.pipeline.runtime import devices, in_process
 from prestomap.pipeline.runtime.progress import Tally, tally
 from prestomap.pipeline.runtime.run import SMALL_TILES, Run
-from prestomap.pipeline.runtime.task import Bundle, Ended, Load, Task
+from prestomap.pipeline.runtime.task import QUICK, Batch, Demand, Ended, Load, Report, Several, Task
 from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.records import SOLE, LostFileError
 from prestomap.stac.errors import ReadError
@@ -22,6 +23,8 @@ AnyTask = TypeVar("AnyTask", bound=Task[Any, Any])
 
 # After so many failed tasks with none that succeeded between them, the cause is taken to be everywhere.
 MOST_FAILURES_IN_A_ROW = 20
+_MOST_BLOCKS_PLANNED_HERE = 64
+_MOST_TILES_PLANNED_HERE = 8192
 
 
 class Work(IntEnum):
@@ -31,6 +34,7 @@ class Work(IntEnum):
     SERIES = 300_000
     MAPS = 2**24
     FILES = 2**28
+    PLANS = 2**31  # Its tiles and blocks decide.
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,10 @@ class Step:
         name: With `total` and `unit`, what the progress line shows. A `quiet` one leaves none if it is soon over.
         stage: The stage whose counts these are, if any.
         may_fail: Whether the other tasks go on after a failure, which the stage then lists.
-        work: Whether its tasks read scenes or series, only finished maps, or only small files.
+        kept: The units that are already known to be current.
+        tasks: About how many there are, if a unit is not one.
+        at_once: The most that may run together.
+        work: Whether its tasks read scenes or series, only finished maps or small files, or plan a block.
         is_thread_safe: Whether several of its tasks can run in one process at once.
         advice: What to do after a failure.
     """
@@ -55,6 +62,13 @@ class Step:
     work: Work = Work.SERIES
     is_thread_safe: bool = False
     advice: str = "Run the job again."
+    kept: int = 0
+    tasks: int | None = None
+    at_once: int | None = None
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.total - self.kept if self.tasks is None else self.tasks, self.cpus, self.at_once)
 
 
 def run_tasks(
@@ -77,7 +91,7 @@ def run_tasks(
         collect: Given each task that succeeds, with its value.
         before_first: Called once there turns out to be work.
         load: Makes the model for `ModelTask`s, once in each of a pool of actors.
-        regroup: Puts the tasks that are due into `Bundle`s, or gives them a `Supply`.
+        regroup: Gives the tasks that are due a `Supply`.
     """
     with tally(step.name, step.total, step.unit, step.quiet or run.only_checks) as progress:
         watch = _Watch(run, step, progress)
@@ -87,12 +101,51 @@ def run_tasks(
             return []
         if before_first:
             before_first()
-        regrouped = regroup(itertools.chain([first], due))
-        with closing(_started(run, step, regrouped, shared, load, progress)) as stream:
-            for ended in itertools.chain.from_iterable(map(_unbundled, stream)):
-                if watch.succeeded(ended) and collect:
-                    collect(ended.task, _value(ended))  # type: ignore[arg-type]
+        due = itertools.chain([first], due)
+        if step.work == Work.MAPS and not isinstance(first, Batch) and not first.scratch_bytes:
+            due = _in_batches(due, step.total)
+        pieces = _work_through(run, step, regroup(due), shared, load, watch, collect)
+        if pieces:
+            _work_through(run, replace(step, tasks=len(pieces)), regroup(iter(pieces)), shared, load, watch, collect)
     return list(watch.causes)
+
+
+def _work_through(
+    run: Run,
+    step: Step,
+    tasks: Iterator[Task[Any, Any]],
+    shared: Any,
+    load: Load | None,
+    watch: "_Watch",
+    collect: Callable[[Any, Any], object] | None,
+) -> list[Any]:
+    """It returns the pieces of every batch that failed as a whole. Tried apart, they show which is at fault."""
+    pieces = []
+    with closing(_started(run, step, tasks, shared, load, watch.progress)) as stream:
+        for ended in stream:
+            task = ended.task
+            if not isinstance(task, Batch):
+                if watch.succeeded(ended) and collect:
+                    collect(task, _value(ended))
+            elif ended.error and len(task.pieces) > 1:
+                watch.note_failure(_cause_of(ended.error))
+                pieces += task.split()
+            elif ended.error:
+                watch.count_batch(task, [Ended(member, {}, error=ended.error) for member in task.due(shared)])
+            else:
+                report: Report = _value(ended) or Report()
+                watch.count_batch(task, report.failed)
+                if collect:
+                    for member, value in task.with_tasks(report.values):
+                        collect(member, value)
+    return pieces
+
+
+def _in_batches(tasks: Iterator[Any], count: int) -> Iterator[Any]:
+    """Of tasks that have one unit each, if there are very many."""
+    while several := list(itertools.islice(tasks, QUICK.size(count))):
+        count -= len(several)
+        yield several[0] if len(several) == 1 else Several(several, [1] * len(several))
 
 
 def gather(
@@ -128,7 +181,9 @@ def gather(
 
 
 def is_in_process(run: Run, work: Work) -> bool:
-    """Work on small files is, even if there is a cluster."""
+    """Plans and work on small files are, even if there is a cluster."""
+    if work == Work.PLANS:
+        return len(run.grid) <= _MOST_TILES_PLANNED_HERE and len(run.grid.blocks) <= _MOST_BLOCKS_PLANNED_HERE
     is_small = run.grid.pixels <= work and len(run.grid) <= SMALL_TILES
     return is_small and (work == Work.FILES or not run.cluster.is_at_hand)
 
@@ -148,33 +203,23 @@ def _value(ended: Ended) -> Any:
     return remote.fetch(ended.value)
 
 
-def _unbundled(ended: Ended) -> list[Ended]:
-    if not isinstance(ended.task, Bundle):
-        return [ended]
-    if ended.error:
-        return [Ended(member, {}, error=ended.error) for member in ended.task.members]
-    return [Ended(member, *outcome) for member, outcome in zip(ended.task.members, _value(ended), strict=True)]
-
-
 def _started(
     run: Run, step: Step, tasks: Iterator[Task[Any, Any]], shared: Any, load: Load | None, progress: Tally
 ) -> Generator[Ended, None, None]:
     if is_in_process(run, step.work):
         if load:
             return in_process.with_model(load, shared, tasks)
-        return (
-            in_process.in_threads(tasks, shared, step.cpus)
-            if step.is_thread_safe
-            else in_process.in_turn(tasks, shared)
-        )
+        if step.is_thread_safe:
+            return in_process.in_threads(tasks, shared, step.cpus)
+        return in_process.in_turn(tasks, shared)
     run.cluster.connect()
     if run.output.is_local and run.output.exists(names.MARKER):
         run.cluster.output_marker = run.output.url(names.MARKER)
     from prestomap.pipeline.runtime import actors, remote
 
     if load:
-        return actors.through_actors(run.cluster, load, shared, tasks, step.total, progress.wait_for)
-    return remote.as_tasks(run.cluster, tasks, shared, step.cpus, progress.wait_for)
+        return actors.through_actors(run.cluster, load, shared, tasks, step.demand.tasks, progress.wait_for)
+    return remote.as_tasks(run.cluster, tasks, shared, step.demand, progress.wait_for)
 
 
 def _started_on_values(
@@ -194,9 +239,10 @@ class _Watch:
     def __init__(self, run: Run, step: Step, progress: Tally) -> None:
         self._run = run
         self._step = step
-        self._progress = progress
+        self.progress = progress
         self._failures_in_a_row = 0
         self.causes: dict[str, None] = {}
+        self._count(kept=step.kept)
 
     def due(self, tasks: Iterable[AnyTask]) -> Iterator[AnyTask]:
         for task in tasks:
@@ -211,6 +257,8 @@ class _Watch:
 
     def succeeded(self, ended: Ended) -> bool:
         task = ended.task
+        if self._step.work == Work.PLANS and isinstance(ended.error, PrestomapError | OSError):
+            raise ended.error
         attempted = list(task.results.stale()) if task.results else [SOLE]
         errors = dict.fromkeys(attempted, ended.error) if ended.error else ended.failures
         causes = {result: _cause_of(error) for result, error in errors.items()}
@@ -230,16 +278,29 @@ class _Watch:
             for result, cause in causes.items():
                 self._run.outcome(self._step.stage).note_failure(task.describe(result), cause, task.tile(result))
         self.causes[cause] = None
+        self.note_failure(cause)
+        return False
+
+    def count_batch(self, batch: Batch[Any], failed: Sequence[Ended]) -> None:
+        """All of it has been made, but for the results that have failed in some of its tasks."""
+        seen = self.progress.seen
+        for ended in failed:
+            self.succeeded(ended)
+        rest = sum(batch.sizes) - (self.progress.seen - seen)
+        if rest > 0:
+            self._count(made=rest)
+            self._failures_in_a_row = 0
+
+    def note_failure(self, cause: str) -> None:
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
             raise UnfinishedError(
                 f"`{self._step.name}` has stopped, as {MOST_FAILURES_IN_A_ROW} tasks in a row failed: {cause}."
             )
-        return False
 
     def _count(self, made: int = 0, kept: int = 0, failed: int = 0) -> None:
-        self._progress.add(made, kept, failed)
-        if self._step.stage:
+        self.progress.add(made, kept, failed)
+        if self._step.stage and (made or kept or failed):
             self._run.outcome(self._step.stage).add(made, kept, failed)
 
 

@@ -46,18 +46,19 @@ def gpu_seat(cluster: Cluster) -> Seat | None:
 
 def seats_wanted(cluster: Cluster, on_cpu: Seat, on_gpu: Seat | None, most: int) -> dict[Seat, int]:
     """As many as fit, the GPUs' first. On a cluster there are more, whose wait for room is what makes it grow."""
+    full_size = cluster.full_size(most)
     most = min(most, cluster.settings.workers or most)
     wanted = {}
     feeders = 0
     if on_gpu:
         feeders = min(most, cluster.room(0, on_gpu.gpus))
         may_grow = bool(cluster.settings.gpu) and not cluster.is_embedded
-        wanted[on_gpu] = min(most, feeders + _surplus(feeders)) if may_grow else feeders
+        wanted[on_gpu] = min(most, max(feeders + _surplus(feeders), full_size)) if may_grow else feeders
     fit = max(0, int(cluster.total("CPU") - feeders) // on_cpu.cpus)
     if not on_cpu.is_actor:  # The next tasks' preparations begin while these wait.
-        fit = 2 * fit + 2
+        fit = max(2 * fit + 2, full_size)
     elif not cluster.is_embedded:
-        fit += _surplus(fit)
+        fit = max(fit + _surplus(fit), full_size)
     return wanted | {on_cpu: min(most - feeders, fit)}
 
 

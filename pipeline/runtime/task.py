@@ -1,9 +1,10 @@
 """A piece of work for one worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from prestomap.pipeline.grid import Tile
 from prestomap.pipeline.runtime.devices import Gpu
@@ -14,6 +15,8 @@ Value = TypeVar("Value")
 
 # That one worker is given.
 MOST_THREADS = 8
+# That a job asks a cluster for, unless it says how many.
+MOST_WORKERS = 4096
 
 
 @dataclass(frozen=True)
@@ -21,9 +24,11 @@ class Task(ABC, Generic[Shared, Value]):
     """It may be begun again at any moment, so running it twice must be harmless.
 
     One with `results` writes through them, and is skipped if they are current. Any other returns a value.
+    Work for a model may have a `supply`, and then waits for its preparations. Tasks that share those follow each other.
     """
 
     results: TaskResults | None = field(default=None, kw_only=True)
+    supply: "Supply | None" = field(default=None, kw_only=True)
 
     @abstractmethod
     def run(self, shared: Shared) -> Value:
@@ -53,14 +58,73 @@ class Task(ABC, Generic[Shared, Value]):
         return self.results
 
 
-@dataclass(frozen=True)
-class Bundle(Task[Shared, "list[tuple[Failures, Any]]"]):
-    """Tasks that one worker does together, as they read the same files. It gives each member's failures and value."""
+class Report(NamedTuple):
+    """What came of a batch: those of its tasks in which a result failed, and its values."""
 
-    members: Sequence[Task[Shared, Any]]
+    failed: Sequence["Ended"] = ()
+    values: Sequence[Any] = ()
+
+
+@dataclass(frozen=True)
+class Batch(Task[Shared, Report]):
+    """It stands for tasks that only its worker lists, so that the driver need not know them.
+
+    The driver knows its `pieces`, which can be done apart, and their `sizes` in the step's units.
+    """
+
+    pieces: Sequence[Any]
+    sizes: Sequence[int]
+
+    @abstractmethod
+    def tasks(self, shared: Shared) -> Iterable[Task[Any, Any]]:
+        """With their records as they are now."""
+
+    def due(self, shared: Shared) -> Iterator[Task[Any, Any]]:
+        """An earlier attempt may have got part of the way."""
+        return (task for task in self.tasks(shared) if task.results is None or task.results.stale())
+
+    def run(self, shared: Shared) -> Report:
+        endings = [Ended(task, *perform(task, shared)) for task in self.due(shared)]
+        return Report([ended for ended in endings if ended.failures], [ended.value for ended in endings])
 
     def describe(self, result: str) -> str:
-        return self.members[0].describe(result)
+        return f"A batch of {sum(self.sizes)}"
+
+    def split(self) -> list[Self]:
+        return [
+            replace(self, pieces=[piece], sizes=[size]) for piece, size in zip(self.pieces, self.sizes, strict=True)
+        ]
+
+    def with_tasks(self, values: Sequence[Any]) -> Iterable[tuple[Task[Any, Any], Any]]:
+        """Each of a report's values, and the task that the driver is to take it for."""
+        return ((self, value) for value in values)
+
+
+@dataclass(frozen=True)
+class Several(Batch[Shared]):
+    """Its pieces are quick tasks that give a value."""
+
+    def tasks(self, shared: Shared) -> Iterable[Task[Any, Any]]:
+        return self.pieces
+
+    def with_tasks(self, values: Sequence[Any]) -> Iterable[tuple[Task[Any, Any], Any]]:
+        return zip(self.pieces, values, strict=True)
+
+
+class Batching(NamedTuple):
+    """Large batches spare the driver. They shrink once the `fewest` are left, so that all workers finish together."""
+
+    fewest: int
+    largest: int
+
+    def size(self, pieces_left: int) -> int:
+        return max(1, min(pieces_left // self.fewest, self.largest))
+
+
+# For pieces that take minutes; and for those that take about a second.
+SLOW = Batching(fewest=2 * MOST_WORKERS, largest=16)
+QUICK = Batching(fewest=1024, largest=64)
+SINGLY = Batching(fewest=1, largest=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,12 +142,7 @@ class Supply(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelTask(Task[Any, None]):
-    """Work for a model that is slow to load. While one task has the model, the next can `read`.
-
-    One with a `supply` waits for its preparations. Tasks that share those must follow each other.
-    """
-
-    supply: Supply | None = field(default=None, kw_only=True)
+    """Work for a model that is slow to load. While one task has the model, the next can `read`."""
 
     @abstractmethod
     def read(self, shared: Any, supplied: Sequence[Any]) -> Any:
@@ -98,8 +157,13 @@ class ModelTask(Task[Any, None]):
     def run(self, shared: Any) -> None:
         raise TypeError("It needs a model: give `run_tasks` a way to `load` one")
 
-    def failures(self) -> "Failures":
-        return self.results.failures if self.results else {}
+
+class Demand(NamedTuple):
+    """About how many `tasks` a step has, the `cpus` of each, and any limit on how many run `at_once`."""
+
+    tasks: int
+    cpus: float
+    at_once: int | None = None
 
 
 class Hardware(NamedTuple):
@@ -128,3 +192,15 @@ class Ended(NamedTuple):
 def perform(task: Task[Any, Value], shared: Any) -> tuple[Failures, Value]:
     value = task.run(shared)
     return task.results.failures if task.results else {}, value
+
+
+def perform_with_model(
+    task: Task[Any, Any], shared: Any, supplied: Sequence[Any], model: Any, turn: AbstractContextManager[Any]
+) -> None:
+    """A `ModelTask`, or a batch of them. Only one that has the `turn` uses the model."""
+    members: Iterable[Any] = task.due(shared) if isinstance(task, Batch) else [task]
+    for member in members:
+        inputs = member.read(shared, supplied)
+        with turn:
+            outputs = member.compute(model, inputs)
+        member.write(shared, outputs)

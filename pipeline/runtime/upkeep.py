@@ -50,8 +50,11 @@ def quick_losses(run: Run) -> list[Loss]:
 
 
 def all_losses(run: Run) -> list[Loss]:
-    """From the content of every file that a record lists."""
-    return _losses_in(run, [(records, "") for records in verify.all_records(run.output)])
+    """From the content of every file that a record lists. Summaries are made anew, as a record may be lost."""
+    every = list(verify.all_records(run.output))
+    for records in every:
+        records.summaries.remove_all()
+    return _losses_in(run, [(records, "") for records in every])
 
 
 def losses_beside(run: Run, loss: Loss) -> list[Loss]:
@@ -72,6 +75,8 @@ def _losses_in(run: Run, folders: Sequence[tuple[Records, str]]) -> list[Loss]:
 
 
 def record_losses(losses: Sequence[Loss]) -> None:
+    for summaries in {loss.records.summaries for loss in losses}:
+        summaries.remove_all()
     for loss in losses:
         loss.record()
     for loss in losses[:_LOSSES_NAMED]:

@@ -159,6 +159,13 @@ class ZoneArrays:
                 f"What was opened at {self.folder.url} has been replaced since, and is gone. Open it again."
             )
 
+    def require_recorded(self, layer: Layer, tile: Tile, month: Month | None) -> None:
+        """That the cube's record has a tile."""
+        [shard] = self.shards_in(tile.box, month)
+        key = self.record_key(layer.product, shard)
+        if tile.name not in self.records.read(key).entries:
+            raise self._lost(layer, shard, "has lost its record")
+
     def _lost(self, layer: Layer, shard: Shard, fault: str) -> LostFileError:
         records = Records(self.records.output, self.records.folder, self.folder.name)
         return LostFileError.of(Loss(records, self.record_key(layer.product, shard), self.file(layer, shard), fault))

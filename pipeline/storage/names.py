@@ -10,6 +10,7 @@ LEASES = "locks"
 RUNS = "runs"
 RAY_LOG = "logs/ray.log"
 
+PLANS = "plan"
 PLAN = "plan/plan.json"
 SEARCH = "plan/search.json"
 SEARCH_UNDER_WAY = "plan/searching.json"

@@ -14,6 +14,7 @@ from prestomap.models.errors import ModelError
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.storage.output import Output, Parsed
 from prestomap.pipeline.storage.provenance import Provenance, why_stale
+from prestomap.pipeline.storage.summaries import Summaries
 
 # The name of the result of a task that has only one.
 SOLE = ""
@@ -88,6 +89,10 @@ class Records:
     folder: str
     data: str = ""
 
+    @property
+    def summaries(self) -> Summaries:
+        return Summaries(self.output, self.folder)
+
     def data_name(self, file: str) -> str:
         return f"{self.data}/{file}".lstrip("/")
 
@@ -138,7 +143,7 @@ class Loss:
         return f"{self.records.output.url(self.records.data_name(self.file))} {self.fault}"
 
     def record(self) -> None:
-        """Withdraw the results that were in it, so that they are made again."""
+        """Withdraw the results that were in it, so that they are made again. Its records' summaries must go first."""
         record = self.records.read(self.key)
         record.lose(self.file, str(self))
         self.records.write(self.key, record)

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from prestomap.models.series import CHANNELS, NO_LANDCOVER, Series
+from prestomap.pipeline.cube.contents import TileSource
 from prestomap.pipeline.cube.cube import Cube
-from prestomap.pipeline.cube.series import CubeReader, TileSource
+from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.errors import UnfinishedError
 from prestomap.pipeline.fingerprint import fingerprint
 from prestomap.pipeline.grid import Grid

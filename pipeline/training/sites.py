@@ -11,7 +11,7 @@ import shapely
 from pydantic import BaseModel
 
 from prestomap.pipeline.cube.composite import Composite
-from prestomap.pipeline.cube.mask import read_landcover
+from prestomap.pipeline.cube.mask_origins import read_landcover
 from prestomap.pipeline.cube.scene_index import SceneIndex
 from prestomap.pipeline.errors import JobError
 from prestomap.pipeline.fingerprint import fingerprint
@@ -186,10 +186,7 @@ def _covers(run: Run, source: LandcoverSource, tiles: list[Tile]) -> dict[str, s
         raise SourceError(
             f"Sites are chosen by land cover; `samples: {{landcover: null}}` does without. {error}"
         ) from None
-    wanted = set(tiles)
-    composites = (
-        composite for block in grid.blocks_holding(wanted) for _, [composite] in scenes.composites(block, wanted)
-    )
+    composites = (composite for [composite] in scenes.composites(tiles))
     covers: dict[str, str | None] = dict.fromkeys(map(str, tiles))
     run_tasks(
         run,

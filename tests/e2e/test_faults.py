@@ -8,7 +8,7 @@ import pytest
 import xarray as xr
 
 from prestomap import pipeline
-from prestomap.pipeline.cube import cube, ingest
+from prestomap.pipeline.cube import ingest, review
 from tests.support.commands import started, until
 from tests.support.jobs import cli, read
 
@@ -46,13 +46,13 @@ def test_a_second_run_is_refused_ctrl_c_is_clean_and_a_killed_runs_lock_is_taken
 
 @pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_leaves_the_stores_readable(farm, clean, tmp_path, monkeypatch):
-    class Filling(ingest.CompositeTask):
-        def finish(self, *arguments):
-            if self.first.sensor.name == "s1":
+    class Filling(ingest.CompositeBatch):
+        def run(self, shared):
+            if self.pieces[0].sensor_month.sensor == "s1":
                 raise OSError(errno.ENOSPC, "No space left on device")
-            return super().finish(*arguments)
+            return super().run(shared)
 
-    monkeypatch.setattr(cube, "CompositeTask", Filling)
+    monkeypatch.setattr(review, "CompositeBatch", Filling)
     result = cli("run", job := farm.job(tmp_path))
     assert (result.exit_code, "No space left" in result.stderr) == (1, True)
     assert not xr.open_datatree(tmp_path / "out/cube.zarr", engine="zarr").load().attrs["complete"]

@@ -13,7 +13,9 @@ from prestomap.models.presto.embedder import Embedder
 from prestomap.models.presto.tokens import Inputs
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS, Series
-from prestomap.pipeline.cube.series import CubeReader, TileSource
+from prestomap.pipeline.cube.contents import Contents, TileSource
+from prestomap.pipeline.cube.recipes import Dealer
+from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.grid import ClippedTile, Tile, Zone
 from prestomap.pipeline.storage.output import Output
 from prestomap.stac.access import locate
@@ -90,7 +92,8 @@ def scene_job(folder, numbers, catalog=None, **changes):
 
 def test_13_each_pixel_gets_the_location_of_its_own_centre():
     tile = Tile(Zone(32631), 6250, 69_999, 8)
-    reader = CubeReader(Output(""), {}, (Month(2020, 6),), {}, (), {}, Network(), {})
+    contents = Contents(Dealer(None, (), (Month(2020, 6),), {}, {}), {})
+    reader = CubeReader(Output(""), contents, {}, (), {}, Network())
     series = reader.read(TileSource(ClippedTile(tile, None), []), *tile.pixels(np.ones((3, 5), bool))).series()
     lon, lat = scenes.lonlat(scenes.pixel_grid(3, 5))
     np.testing.assert_allclose(series.latlon, np.column_stack([lat.flat, lon.flat]), atol=1e-7, rtol=0)

@@ -223,11 +223,11 @@ def test_a_search_that_is_killed_at_any_point_repeats_no_finished_block(scattere
     blocks = len(blocks_asked(fake))
     assert blocks >= 9
     saved_before_the_kill = set()
-    for changes in range(blocks + 5):
+    for changes in range(2 * blocks + 5):
         shutil.rmtree(tmp_path / "out")
         with killed_at(after(changes)):
             pipeline.plan(job)
-        finished = len(list(tmp_path.glob("out/plan/dem/**/*.json")))
+        finished = len(list(tmp_path.glob("out/plan/summaries/search/dem/**/*.summary")))
         is_under_way = (tmp_path / "out/plan/searching.json").exists()
         blocks_asked(fake)
         assert pipeline.plan(job).stages["plan"]["sources"] == whole

@@ -32,7 +32,7 @@ def _ended(task, function, *arguments):
         return Ended(task, {}, error=sent(error))
 
 
-def _as_tasks(cluster, tasks, shared, cpus, waiting):
+def _as_tasks(cluster, tasks, shared, demand, waiting):
     shared = sent(shared)
     return (_ended(task, perform, shared) for task in tasks)
 
@@ -53,6 +53,7 @@ def without_ray():
         patch.setattr(actors, "through_actors", _through_actors)
         patch.setattr(loop, "on_workers", lambda run, work, workers, scratch: work(WorkerContext()))
         patch.setattr(Cluster, "connect", lambda self: None)
+        patch.setattr(Cluster, "_nodes", lambda self: [{"CPU": 1}])
         patch.setattr(Cluster, "is_at_hand", True)
         patch.setattr(Cluster, "gpu", None)
         patch.setattr(in_process, "cores", lambda: 1)

@@ -71,7 +71,7 @@ def _optical_cube(job_file: Path, catalog: str, cluster: Cluster) -> Cube:
     source = OpticalSource(catalog=f"{catalog}/catalog.json", collection="sentinel-2-l2a")
     job = load_job(job_file).model_copy(update={"output": "ingest"})
     cube = cube_without_store(job.only(Sources(s2=source, s1=None, weather=None, dem=None), job.period), cluster)
-    list(cube.tiles())  # The search is no part of what is timed.
+    cube.reader  # noqa: B018  (the search is no part of what is timed)
     return cube
 
 
@@ -93,7 +93,7 @@ class _MonthTask(Task[Network, Any]):
 def _composite(cube: Cube) -> Any:
     """Every band of every tile. It returns one band of the first tile, to compare."""
     by_month = defaultdict(list)
-    for tile in cube.tiles():
+    for tile in cube.tiles(list(cube.run.grid.each_tile())):
         for composite in tile.composites:
             by_month[composite.month].append(composite)
     bands = dict.fromkeys(by_month)

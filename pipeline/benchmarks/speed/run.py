@@ -120,7 +120,7 @@ def _on_one_core(part: str, weights: Weights, series: Series) -> dict[str, Any]:
 def _some_series(job_file: Path) -> Series:
     job = load_job(job_file)
     cube = ingest.cube_without_store(job.only(job.sources.model_copy(update={"weather": None}), job.period))
-    tile = next(cube.tiles())
+    tile = next(cube.tiles([next(cube.run.grid.each_tile())]))
     series = cube.reader.read(tile.source, *tile.tile.pixels(tile.clipped.mask())).series()
     series.values[..., 12:14] = 285, 0.002  # Weather would need a cluster, and its values cost no time.
     return series[np.random.default_rng(0).permutation(len(series))[:4096]]

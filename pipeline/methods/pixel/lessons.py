@@ -55,7 +55,7 @@ class LabelTask(Task[LabelRequest, Labelled | None]):
     sample: TileSample
 
     def describe(self, result: str) -> str:
-        return f"Fast mode's sample of {self.sample.source.tile}"
+        return f"Fast mode's sample of {self.sample.tile}"
 
     def units(self, results: Sequence[str]) -> int:
         return len(self.sample.pixels) if results else 0
@@ -66,9 +66,7 @@ class LabelTask(Task[LabelRequest, Labelled | None]):
             return None
         table = sampled.pixels
         east, north = table[["east", "north"]].to_numpy(np.int64).T
-        pixels = Pixels(
-            shared.reader, self.sample.source.tile, east, north, sampled.data.series(), sampled.data.descending
-        )
+        pixels = Pixels(shared.reader, self.sample.tile, east, north, sampled.data.series(), sampled.data.descending)
         maps = {fitted.product.name: fitted.on(shared.precision, "cpu") for fitted in shared.maps}
         guesses = {}
         density = np.ones(len(table))

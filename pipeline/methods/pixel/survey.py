@@ -1,7 +1,7 @@
 """Which months and sources the mapped period has, at random pixels of the region. Heads are fitted to match."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from prestomap.pipeline.cube.cube import Cube
 from prestomap.pipeline.cube.mask import NO_MASK, MaskFiles
 from prestomap.pipeline.cube.series import CubeReader
 from prestomap.pipeline.errors import UnfinishedError
-from prestomap.pipeline.grid import random_pixels
+from prestomap.pipeline.grid import Tile, random_pixels
 from prestomap.pipeline.methods.pixel.radar import radar_kept
 from prestomap.pipeline.runtime.run_tasks import Step, run_tasks
 from prestomap.pipeline.runtime.task import Task
@@ -56,7 +56,7 @@ class _SurveyTask(Task[tuple[CubeReader, MaskFiles], list[_Part]]):
     sample: sampling.TileSample
 
     def describe(self, result: str) -> str:
-        return f"{self.sample.source.tile} survey"
+        return f"{self.sample.tile} survey"
 
     def run(self, shared: tuple[CubeReader, MaskFiles]) -> list[_Part]:
         sampled = self.sample.read(*shared)
@@ -64,6 +64,13 @@ class _SurveyTask(Task[tuple[CubeReader, MaskFiles], list[_Part]]):
             return []
         survey = Survey(gaps.observed(sampled.data.series()), sampled.data.descending)
         return [_Part(sampled.pixels["order"].to_numpy(), survey)]
+
+
+def _fingerprints(cube: Cube, tiles: Sequence[Tile]) -> list[str]:
+    """In the order of the grid."""
+    start = str(cube.run.job.period.start)
+    answers = cube.look_up("gaps", {tile: [start] for tile in tiles})
+    return [answer.fingerprints[tile.name][start] for block, answer in answers for tile in block.each_tile()]
 
 
 def survey_of(cube: Cube) -> Survey:
@@ -76,7 +83,7 @@ def survey_of(cube: Cube) -> Survey:
     inputs = {
         "`region`": run.grid.region.wkb_hex,
         "`mask`": mask.of_region(),
-        "the scenes": [task.sample.fingerprint for task in tasks],
+        "the scenes": _fingerprints(cube, [task.sample.tile for task in tasks]),
     }
     records = Records(run.output, names.MODEL_RECORDS)
     results = records.expect(f"{run.job.period}/gaps", Provenance.of(inputs))

@@ -72,11 +72,12 @@ class _JudgeTask(Task[_Judges, pd.DataFrame]):
     sample: sampling.TileSample
 
     def describe(self, result: str) -> str:
-        return f"Judging the parcels of {self.sample.source.tile}"
+        return f"Judging the parcels of {self.sample.tile}"
 
     def run(self, shared: _Judges) -> pd.DataFrame:
         pixels = self.sample.pixels
-        data = shared.reader.read(self.sample.source, *pixels[["east", "north"]].to_numpy(np.int64).T)
+        source = shared.reader.contents.tile(self.sample.clipped).source
+        data = shared.reader.read(source, *pixels[["east", "north"]].to_numpy(np.int64).T)
         encoder = shared.encoder.on(shared.precision, "cpu")
         parts = []
         for start in range(0, len(pixels), _PIXELS_AT_ONCE):
