@@ -1,6 +1,5 @@
 """What a worker does for the cube: composite one sensor and month for a spread, and write their shards."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -84,17 +83,24 @@ class CompositeTask(Task[Network, None]):
 
     def _write(self, made: Mapping[str, Made], began: float) -> None:
         output = self.arrays.records.output
-        by_shard: defaultdict[Shard, dict[str, Packed]] = defaultdict(dict)
-        for name, (packed, dropped) in made.items():
-            [shard] = self.arrays.shards_in(self.composites[name].tile.box, self.first.month)
-            by_shard[shard][name] = packed
+        for name, (_, dropped) in made.items():
             DroppedScenes(output).note(self.composites[name], dropped)
         with self.recorded.writing(made.keys(), began) as writer:
-            for shard, tiles in by_shard.items():
+            for shard, tiles in self._by_shard(made).items():
                 output.each(partial(self._write_shard, writer, shard, tiles), product_of(self.first.sensor).layers)
             for name, (_, dropped) in made.items():
                 used = [scene for scene in self.composites[name].scenes if scene.id not in dropped]
                 writer.details(name).update(keeping.scene_details(used, self.origins))
+
+    def _by_shard(self, made: Mapping[str, Made]) -> dict[Shard, dict[str, Packed]]:
+        """A shard holds the whole sheet, or in a small cube one tile."""
+        is_one_shard = bool(made) and self.arrays.layout.shard_tiles > 1
+        groups = [list(made)] if is_one_shard else [[name] for name in made]
+        by_shard = {}
+        for names in groups:
+            [shard] = self.arrays.shards_in(self.composites[names[0]].tile.box, self.first.month)
+            by_shard[shard] = {name: made[name].packed for name in names}
+        return by_shard
 
     def _write_shard(self, writer: Writer, shard: Shard, tiles: Mapping[str, Packed], layer: Layer) -> None:
         """The shard's other tiles stay, if the record has them."""

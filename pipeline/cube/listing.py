@@ -32,7 +32,7 @@ class Listing:
         wanted = set(months)
         self.scenes = [scene for scene in saved.scenes if self.source.sensor.is_timeless or scene.month in wanted]
         self._deleted = set()
-        self._fingerprints = {}
+        self._fingerprints: dict[int, str] = {}
         self._by_month: dict[Month | None, list[Scene]] = {}
         self._accounted: dict[Month | None, set[str]] = {}
         for scene in self.scenes:
@@ -44,14 +44,15 @@ class Listing:
             text = scene.description()
             text = text.replace(files.local_folder, spelling) if files.local_folder else text
             is_as_first_seen = stamp in ("", saved.first_stamps.get(key))
-            self._fingerprints[key] = fingerprint(text) if is_as_first_seen else fingerprint(text, stamp)
+            self._fingerprints[id(scene)] = fingerprint(text) if is_as_first_seen else fingerprint(text, stamp)
 
     def fingerprint(self) -> str:
         """Of all its scenes, with their local files."""
-        return fingerprint(self._fingerprints, sorted(self._deleted))
+        return fingerprint(self.fingerprints(self.scenes), sorted(self._deleted))
 
     def fingerprints(self, scenes: Sequence[Scene]) -> list[str]:
-        return [self._fingerprints[scene_key(scene)] for scene in scenes]
+        """Of some of its own `scenes`."""
+        return [self._fingerprints[id(scene)] for scene in scenes]
 
     def listed(self, scenes: Sequence[Scene]) -> list[Scene]:
         """Those that the catalogue still has."""

@@ -106,7 +106,7 @@ def summarise(
 
     step = replace(step, total=len(tasks), kept=len(tasks) - len(due))
     is_here = is_in_process(run, step.work)
-    if run.only_checks or (is_here and step.quiet):
+    if run.only_checks or (step.quiet and (is_here or not due)):
         for task in due:
             keep(task, task.run(shared))
     elif is_here:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from prestomap.pipeline.fingerprint import fingerprint
 
@@ -33,12 +34,22 @@ class Provenance:
         """
         further = {_VERSION: version if version > 1 else None, REDONE: redone, **(optional or {})}
         given = {name: value for name, value in further.items() if value is not None}
-        parts = {name: fingerprint(value)[:8] for name, value in {**inputs, **given}.items()}
+        parts = {name: _part(value) for name, value in {**inputs, **given}.items()}
         return cls(fingerprint(*inputs.values(), *given.items()), parts)
 
     def changed_since(self, stored: "Provenance") -> list[str]:
         names = dict.fromkeys([*self.parts, *stored.parts])
         return [name for name in names if self.parts.get(name) != stored.parts.get(name)]
+
+
+def _part(value: object) -> str:
+    return _part_of_text(value) if isinstance(value, str | None) else fingerprint(value)[:8]
+
+
+@lru_cache(maxsize=256)
+def _part_of_text(text: str | None) -> str:
+    """Tile after tile has the same sensor or model."""
+    return fingerprint(text)[:8]
 
 
 def why_stale(stored: Provenance | None, wanted: Provenance) -> str | None:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from prestomap.models.errors import ModelError
 from prestomap.pipeline.errors import UnfinishedError
@@ -47,16 +47,16 @@ class Entry(BaseModel):
     """A finished result. Several can share a file. Where a result has no data at all, there is no file."""
 
     provenance: Provenance
-    files: list[str] = []
-    details: dict[str, Any] = {}
+    files: list[str] = Field(default_factory=list)
+    details: dict[str, Any] = Field(default_factory=dict)
 
 
 class Record(BaseModel):
     """`problems` has, for a result that failed or was lost, the cause."""
 
-    entries: dict[str, Entry] = {}
-    files: dict[str, File] = {}
-    problems: dict[str, str] = {}
+    entries: dict[str, Entry] = Field(default_factory=dict)
+    files: dict[str, File] = Field(default_factory=dict)
+    problems: dict[str, str] = Field(default_factory=dict)
     time: str = ""
     seconds: float = 0
 
