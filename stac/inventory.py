@@ -7,13 +7,15 @@ import shapely
 from prestomap.stac.access import check_credentials
 from prestomap.stac.errors import ReadError, SourceError
 from prestomap.stac.months import Month
+from prestomap.stac.providers import MOST_CONNECTIONS, PROVIDERS
 from prestomap.stac.scene import Inventory
 from prestomap.stac.search import EXCLUDED, SUPERSEDED, TOO_CLOUDY, Search, harmonise
 from prestomap.stac.settings import Network, Source
 
-__all__ = ["ROUTINE_REASONS", "SUPERSEDED", "harmonise", "nothing_usable", "search"]
+__all__ = ["ROUTINE_REASONS", "SUPERSEDED", "harmonise", "nothing_usable", "search", "searches_at_once"]
 
 ROUTINE_REASONS = (EXCLUDED, TOO_CLOUDY, SUPERSEDED)
+_SEARCHES_AT_ONCE = 16
 
 
 def search(source: Source, region: shapely.Geometry, months: Sequence[Month], network: Network) -> Inventory:
@@ -32,6 +34,12 @@ def search(source: Source, region: shapely.Geometry, months: Sequence[Month], ne
     except SourceError as error:
         raise SourceError(f"sources.{sensor.name}: {error} {sensor.alternatives}") from None
     return inventory
+
+
+def searches_at_once(source: Source) -> int:
+    """The most that its catalogue is asked together, by all machines."""
+    url = source.catalog or (PROVIDERS[source.provider].url if source.provider else "")
+    return MOST_CONNECTIONS.get(url.rstrip("/"), _SEARCHES_AT_ONCE)
 
 
 def nothing_usable(

@@ -91,9 +91,9 @@ def plan(
     search: Annotated[bool, typer.Option(help="Ask the providers. Without, assume their usual passes.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Check the job, search its sources and estimate its cost, without reading a pixel."""
+    """Check the job, search its sources and estimate its cost, without reading a scene."""
     with reporting(as_json):
-        from prestomap.pipeline.operations.estimate import describe
+        from prestomap.pipeline.operations.estimate_text import describe
 
         loaded = pipeline.load_job(job)
         compute = loaded.compute if price is None else loaded.compute.model_copy(update={"price": price})

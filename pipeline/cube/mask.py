@@ -69,6 +69,13 @@ class Mask:
 NO_MASK = Mask(MaskFiles(None))
 
 
+def kept_pixels(clipped: ClippedTile, tile_values: TileValues, codes: Sequence[float]) -> NDArray[np.bool_]:
+    """(y, x)."""
+    values = tile_values.read()
+    is_kept: NDArray[np.bool_] = np.isin(values, codes) if codes else np.nan_to_num(values) != 0
+    return is_kept & clipped.mask()
+
+
 class _Context(NamedTuple):
     """`codes` are the values to keep, and `redone` the mark of `--redo mask`."""
 
@@ -95,8 +102,7 @@ class _MaskTask(Task[_Context, None]):
         with self.recorded.writing(stale.keys()) as writer:
             for name in stale:
                 clipped, tile_values = self.tiles[name]
-                values = tile_values.read()
-                kept = (np.isin(values, shared.codes) if shared.codes else np.nan_to_num(values) != 0) & clipped.mask()
+                kept = kept_pixels(clipped, tile_values, shared.codes)
                 bits = np.packbits(kept).tobytes()
                 writer.write(names.mask_tile(clipped.tile), zlib.compress(bits), [name])
                 writer.details(name).update(pixels=int(kept.sum()), content=hashlib.sha256(bits).hexdigest()[:16])

@@ -23,6 +23,7 @@ from prestomap.pipeline.storage import names
 from prestomap.pipeline.storage.output import FORMAT_VERSION
 from prestomap.pipeline.storage.provenance import Provenance, why_stale
 from prestomap.pipeline.storage.summaries import Summaries
+from prestomap.stac import inventory
 from prestomap.stac.errors import ReadError, SourceError
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,6 @@ log = logging.getLogger(__name__)
 Refresh = Literal["always", "once the cube was built", "never"]
 
 _FRESH = timedelta(days=1)
-# Searches that one provider is asked for together.
-_AT_ONCE = 16
 _VERSION = 3
 _PERIOD = "`period`"
 _LABEL_MONTHS = "the labels' period"
@@ -192,7 +191,8 @@ class Searches:
         if state:  # Should this search be cut short, what it has overwritten must not pass for the last one's.
             self._save(state.model_copy(update={"answers": answers, "is_reusable": False}))
         tasks = self._tasks(self._begin_or_resume(question))
-        step = Step("search", 0, "searches", cpus=0.5, work=Work.PLANS, is_thread_safe=True, at_once=_AT_ONCE)
+        at_once = min(inventory.searches_at_once(files.source) for files in self.files.values())
+        step = Step("search", 0, "searches", cpus=0.5, work=Work.PLANS, is_thread_safe=True, at_once=at_once)
         by_sensor: dict[str, list[BlockFindings]] = {name: [] for name in self.files}
         for task, search in zip(tasks, summarise(run, step, tasks, self._context), strict=True):
             by_sensor[task.files.source.kind].append(search.findings)

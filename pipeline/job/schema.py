@@ -243,6 +243,11 @@ class Compute(Section):
     gpu: bool | None = None
     price: float = Field(default=0.04, ge=0)
     storage_price: float = Field(default=23, ge=0)
+    write_price: float = Field(default=5, ge=0)
+    read_price: float = Field(default=0.4, ge=0)
+    egress_price: float = Field(default=90, ge=0)
+    transfer_price: float = Field(default=0, ge=0)
+    megabits: float = Field(default=200, gt=0)
 
 
 class Job(Section):

@@ -5,110 +5,126 @@ from dataclasses import dataclass
 from typing import Any
 
 from prestomap.pipeline.cube.findings import Findings
-from prestomap.pipeline.grid import DEFAULT_METRES, Grid, tiles_across_sheet
-from prestomap.pipeline.grid.tiles import SHEETS_ACROSS_SPREAD
-from prestomap.pipeline.job.schema import Job
-from prestomap.pipeline.operations.rates import mapping_seconds
+from prestomap.pipeline.cube.mask_survey import MaskShares
+from prestomap.pipeline.grid import DEFAULT_METRES, Grid
+from prestomap.pipeline.job.schema import Compute, Job
+from prestomap.pipeline.operations.rates import fitting_seconds, mapping_seconds
+from prestomap.pipeline.operations.store_requests import Requests, store_requests
+from prestomap.pipeline.operations.workload import Ingest, LabelledTiles, Reading, Workload
 from prestomap.pipeline.training.sites import PAPER_SIZE
-from prestomap.stac.sensor import Sensor
 
-# The side of a provider's blocks. A window also pulls in those that its edges cut.
-_BLOCK = 512
+KEEPS = ("all", "period", "none")
 _MAP_BYTES = 10.0
 _EMBEDDING_BYTES = 125.0
 _SAMPLE_BYTES = 24
-_LEAST_HOURS_TOLD = 0.01
-_KEEP_AS_WRITTEN = {"all": "true", "period": "period", "none": "false"}
+# With 50 ms added to each request, reading takes a fifth longer.
+_LATENCY = 0.2
+_NO_LABELS = LabelledTiles()
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """One sensor over a period: its `composites` of each pixel, and the `passes` that are read for them."""
+class _Bill:
+    """One run. `stored` is all that the output holds after it, and `fetched` the maps that are taken out of a cloud."""
 
-    sensor: Sensor
-    composites: int
-    passes: float
+    prices: Compute
+    ingest: Ingest
+    mapping_seconds: float
+    requests: Requests
+    stored: float
+    fetched: float
 
-    @classmethod
-    def all_of(cls, job: Job, months: int, findings: Mapping[str, Findings] | None = None) -> list["_Reading"]:
-        """Without `findings`, satellites are taken to pass as often as they usually do."""
-        readings = []
-        for source in job.sources.active().values():
-            sensor = source.sensor
-            composites = months if sensor.is_monthly else 1
-            typical = sensor.cost.typical_passes
-            passes = findings[sensor.name].passes if findings and typical else composites * (typical or 1)
-            if not sensor.has_own_grid:
-                readings.append(cls(sensor, composites, passes))
-        return readings
+    @property
+    def waiting_seconds(self) -> float:
+        """Two readers share a core, so one's wait for its bytes hides behind the other's work."""
+        for_bytes = self.ingest.remote_bytes * 8 / 1e6 / self.prices.megabits
+        return max(_LATENCY * self.ingest.remote_seconds, for_bytes - self.ingest.remote_seconds)
 
+    @property
+    def core_hours(self) -> float:
+        return (self.ingest.seconds + self.waiting_seconds + self.mapping_seconds) / 3600
 
-def _ingest(readings: list[_Reading], pixels: float, window: float, metres: int) -> tuple[float, float]:
-    """The bytes and core-hours to read so many pixels, in squares of this side.
-
-    They follow the area on the ground. A provider's overviews can only lower them.
-    """
-    factor = metres / DEFAULT_METRES
-    read_bytes = 0.0
-    seconds = 0.0
-    for reading in readings:
-        sensor = reading.sensor
-        side = window * factor
-        fetched = reading.passes * pixels * (factor * (1 + _BLOCK / side)) ** 2
-        read_bytes += fetched * sensor.cost.read_bytes
-        seconds += fetched / 1e6 * sensor.cost.seconds
-    return read_bytes, seconds / 3600
-
-
-def estimate(job: Job, grid: Grid, findings: Mapping[str, Findings] | None = None) -> dict[str, Any]:
-    readings = _Reading.all_of(job, job.period.months, findings)
-    map_hours = {mode: seconds / 3600 for mode, seconds in mapping_seconds(job, grid.pixels).items()}
-    choices = {keep: _cost(job, grid, readings, keep, map_hours[job.inference.mode]) for keep in _KEEP_AS_WRITTEN}
-    if findings:
-        scenes = {name: source.scenes for name, source in findings.items()}
-    else:
-        fine_pixels = grid.pixels * (grid.metres / DEFAULT_METRES) ** 2
-        scenes = {
-            reading.sensor.name: round(reading.passes * max(1, fine_pixels / reading.sensor.cost.scene_pixels))
-            for reading in readings
-            if reading.sensor.cost.scene_pixels
+    @property
+    def items(self) -> dict[str, float]:
+        prices = self.prices
+        core_second = prices.price / 3600
+        return {
+            "reading scenes": self.ingest.seconds * core_second,
+            "waiting for providers": self.waiting_seconds * core_second,
+            "fitting and mapping": self.mapping_seconds * core_second,
+            "requests": (self.requests.reads * prices.read_price + self.requests.writes * prices.write_price) / 1e6,
+            "a month's storage": self.stored / 1e12 * prices.storage_price,
+            "egress": (self.fetched * prices.egress_price + self.ingest.remote_bytes * prices.transfer_price) / 1e12,
         }
+
+    def summary(self) -> dict[str, Any]:
+        items = self.items
+        return {
+            "bytes_read": round(self.ingest.bytes),
+            "bytes_stored": round(self.stored),
+            "core_hours": round(self.core_hours, 4),
+            "waiting_core_hours": round(self.waiting_seconds / 3600, 4),
+            "requests": {"reads": round(self.requests.reads), "writes": round(self.requests.writes)},
+            "compute_cost": round(self.core_hours * self.prices.price, 4),
+            "storage_cost_per_month": round(items["a month's storage"], 4),
+            "costs": {name: round(cost, 4) for name, cost in items.items()},
+            "total_cost": round(sum(items.values()), 4),
+            "largest_item": max(items, key=lambda name: items[name]),
+        }
+
+
+def estimate(
+    job: Job,
+    grid: Grid,
+    findings: Mapping[str, Findings] | None = None,
+    mask: MaskShares | None = None,
+    labelled: LabelledTiles = _NO_LABELS,
+) -> dict[str, Any]:
+    work = Workload(job, grid, Reading.all_of(job, job.period.months, findings), mask, labelled)
+    map_seconds = mapping_seconds(job, work.mapped_pixels)
+    seconds = map_seconds[job.inference.mode] + fitting_seconds(job)
+    choices = {keep: _choice(work, keep, seconds) for keep in KEEPS}
     overall = {
         "square_km": round(grid.hectares / 100, 2),
-        "scenes": scenes,
+        "scenes": {name: source.scenes for name, source in findings.items()} if findings else _usual_scenes(work),
         "searched": findings is not None,
+        "has_mask": job.mask is not None,
+        "mask_share": round(mask.pixels, 4) if mask else None,
         "price_per_core_hour": job.compute.price,
         "keep": job.cube.keep,
         "mode": job.inference.mode,
-        "map_core_hours": {mode: round(hours, 4) for mode, hours in map_hours.items()},
+        "map_core_hours": {mode: round(of_mode / 3600, 4) for mode, of_mode in map_seconds.items()},
     }
     return overall | choices[job.cube.keep] | {"choices": choices}
 
 
-def _cost(job: Job, grid: Grid, readings: list[_Reading], keep: str, map_hours: float) -> dict[str, Any]:
-    pixels = grid.pixels
-    months = job.period.months
-    price = job.compute.price
-    keeps_cube = keep != "none"
-    window = grid.size * tiles_across_sheet(grid.size) * (SHEETS_ACROSS_SPREAD if keeps_cube else 1)
-    read_bytes, ingest_hours = _ingest(readings, pixels, min(window, pixels**0.5), grid.metres)
-
-    cube_bytes = pixels * sum(reading.sensor.cost.stored_bytes * reading.composites for reading in readings)
-    map_bytes = pixels * (_MAP_BYTES * len(job.maps) + (_EMBEDDING_BYTES if job.embeddings else 0))
-    stored_bytes = map_bytes + (cube_bytes if keeps_cube else 0)
-    read_again = 1 / months if keeps_cube else 1
+def _usual_scenes(work: Workload) -> dict[str, int]:
+    fine_pixels = work.grid.pixels * (work.grid.metres / DEFAULT_METRES) ** 2
     return {
-        "bytes_read": round(read_bytes),
-        "bytes_stored": round(stored_bytes),
-        "core_hours": round(ingest_hours + map_hours, 4),
-        "compute_cost": round((ingest_hours + map_hours) * price, 4),
-        "storage_cost_per_month": round(stored_bytes / 1e12 * job.compute.storage_price, 4),
-        "next_month": {
-            "bytes_read": round(read_bytes * read_again),
-            "bytes_added": round(map_bytes + (cube_bytes / months if keep == "all" else 0)),
-            "compute_cost": round((ingest_hours * read_again + map_hours) * price, 4),
-        },
+        reading.sensor.name: round(reading.passes * max(1, fine_pixels / reading.sensor.cost.scene_pixels))
+        for reading in work.readings
+        if reading.sensor.cost.scene_pixels
     }
+
+
+def _choice(work: Workload, keep: str, seconds: float) -> dict[str, Any]:
+    """The first run with this `cube.keep`, and the next month's. An output on a disk has no requests or egress."""
+    job = work.job
+    months = job.period.months
+    keeps_cube = keep != "none"
+    is_in_cloud = "://" in job.locate(job.output)
+    of_a_pixel = sum(reading.sensor.cost.stored_bytes * reading.composites for reading in work.readings)
+    cube_bytes = work.grid.pixels * work.share_read * of_a_pixel if keeps_cube else 0
+    map_bytes = work.mapped_pixels * (_MAP_BYTES * len(job.maps) + (_EMBEDDING_BYTES if job.embeddings else 0))
+
+    def bill(ingest: Ingest, stored: float, is_first: bool) -> dict[str, Any]:
+        requests = store_requests(work, keeps_cube, is_first) if is_in_cloud else Requests()
+        return _Bill(job.compute, ingest, seconds, requests, stored, map_bytes if is_in_cloud else 0).summary()
+
+    ingest = work.ingest(keeps_cube)
+    added = map_bytes + (cube_bytes / months if keep == "all" else 0)
+    first = bill(ingest.plus(work.ingest_of_labels(keeps_cube)), cube_bytes + map_bytes, is_first=True)
+    later = bill(ingest.times(1 / months if keeps_cube else 1), cube_bytes + map_bytes + added, is_first=False)
+    return first | {"next_month": later | {"bytes_added": round(added)}}
 
 
 def estimate_sites(job: Job) -> dict[str, Any]:
@@ -116,45 +132,6 @@ def estimate_sites(job: Job) -> dict[str, Any]:
     sites = job.samples.sites or 0
     side = job.samples.site_size or PAPER_SIZE
     months = job.sample_period.months
-    read_bytes, hours = _ingest(_Reading.all_of(job, months), sites * side**2, side, job.grid.resolution)
-    return {
-        "sites": sites,
-        "bytes_read": round(read_bytes),
-        "bytes_stored": sites * min(job.samples.pixels, side**2) * months * _SAMPLE_BYTES,
-        "core_hours": round(hours, 4),
-        "compute_cost": round(hours * job.compute.price, 4),
-    }
-
-
-def describe(plan: Mapping[str, Any]) -> str:
-    from rich.filesize import decimal
-
-    figures = plan["estimate"]
-    if "sites" in figures:
-        sizes = f"{decimal(figures['bytes_read'])} to read, {decimal(figures['bytes_stored'])} to store"
-        cost = f"{figures['core_hours']:,.1f} core-hours ({figures['compute_cost']:,.2f})"
-        return f"{figures['sites']:,} sites: about {sizes}, and {cost} before training"
-    scenes = ", ".join(f"{count:,} of {kind}" for kind, count in figures["scenes"].items())
-    lines = [
-        f"{figures['square_km']:,.1f} km2 in {plan['tiles']:,} tiles; "
-        f"scenes{'' if figures['searched'] else ', at a guess'}: {scenes}",
-        f"Estimates, at {figures['price_per_core_hour']:g} a core-hour:",
-        "    cube.keep       read    stored  core-hours    compute  storage/month  next month",
-    ]
-    for keep, choice in figures["choices"].items():
-        name = _KEEP_AS_WRITTEN[keep]
-        lines.append(
-            f"{'*' if keep == figures['keep'] else ' '} {name:10}"
-            f"{decimal(choice['bytes_read']):>10}{decimal(choice['bytes_stored']):>10}{choice['core_hours']:12,.2f}"
-            f"{choice['compute_cost']:11,.2f}{choice['storage_cost_per_month']:15,.2f}"
-            f"{choice['next_month']['compute_cost']:12,.2f}"
-        )
-    saved = figures["map_core_hours"]["exact"] - figures["map_core_hours"]["fast"]
-    if saved >= _LEAST_HOURS_TOLD:
-        verb = "saves" if figures["mode"] == "fast" else "would save"
-        lines.append(
-            f"`inference: {{mode: fast}}` {verb} about {saved:,.2f} of the "
-            f"{figures['map_core_hours']['exact']:,.2f} core-hours of exact mapping "
-            f"({saved * figures['price_per_core_hour']:,.2f})."
-        )
-    return "\n".join(lines)
+    ingest = Ingest.of(Reading.all_of(job, months), sites, side, job.grid.resolution)
+    stored = sites * min(job.samples.pixels, side**2) * months * _SAMPLE_BYTES
+    return {"sites": sites} | _Bill(job.compute, ingest, 0, Requests(), stored, 0).summary()

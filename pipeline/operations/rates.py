@@ -15,6 +15,9 @@ from prestomap.pipeline.methods.pixel.sizes import Sizes
 _REST_SECONDS = 12e-6
 _STUDENT_SECONDS = 12e-6
 _STEP_SECONDS = 0.012
+# To start, survey the gaps, and write the report; and to fit a head to a few thousand labels.
+_RUN_SECONDS = 30
+_HEAD_SECONDS = 40
 _PASSED_ON = 0.1
 _TRIAL_PIXELS = 64
 
@@ -40,6 +43,11 @@ def encoder_seconds(job: Job) -> float:
     trial = Trial(config, job.period.months, tuple(job.sources.active()), chosen_precision(job.inference.precision))
     recipe = repr((trial, platform.node(), metadata.version("prestomap")))
     return float(cached("rates", recipe.encode(), lambda: str(_measured_seconds(trial)).encode()))
+
+
+def fitting_seconds(job: Job) -> float:
+    """With all else that does not grow with the region."""
+    return _RUN_SECONDS + _HEAD_SECONDS * sum(not spec.fitted for spec in job.maps.values())
 
 
 def mapping_seconds(job: Job, pixels: float) -> dict[str, float]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prestomap.pipeline.cube.cube import Cube
+from prestomap.pipeline.cube.mask_survey import MaskShares, mask_shares
 from prestomap.pipeline.cube.places import are_inside, label_months
 from prestomap.pipeline.cube.search import Refresh
 from prestomap.pipeline.errors import JobError
@@ -13,6 +14,7 @@ from prestomap.pipeline.job.public import public_job
 from prestomap.pipeline.job.schema import Job
 from prestomap.pipeline.methods.protocols import FittedMap, Method
 from prestomap.pipeline.operations.estimate import estimate
+from prestomap.pipeline.operations.workload import labelled_tiles
 from prestomap.pipeline.runtime.progress import counted
 from prestomap.pipeline.runtime.run import Run
 from prestomap.pipeline.storage import names
@@ -55,7 +57,19 @@ class Workflow:
             "labelled_pixels_outside": sum(int((~are_inside(pixels, grid)).sum()) for pixels in self._labelled),
         }
         run.output.write_json(names.PLAN, {"format_version": FORMAT_VERSION, **summary, "job": public_job(run.job)})
-        run.result.stages["plan"] = summary | {"estimate": estimate(run.job, grid, findings)}
+        run.result.stages["plan"] = summary
+        self._estimate(mask=None)
+
+    def cost(self) -> None:
+        """The estimate again, with a look at the mask."""
+        self._estimate(mask_shares(self.run))
+
+    def _estimate(self, mask: MaskShares | None) -> None:
+        run = self.run
+        if not run.only_checks:
+            findings = self.cube.scenes.searches.findings
+            labelled = labelled_tiles(run.job, run.grid, self._labelled)
+            run.result.stages["plan"]["estimate"] = estimate(run.job, run.grid, findings, mask, labelled)
 
     def build_cube(self) -> None:
         self.cube.build()
@@ -180,7 +194,7 @@ def _run(job: Job) -> list[Stage]:
 
 
 COMMANDS = {
-    "plan": Command(lambda job: [Workflow.plan], "always"),
+    "plan": Command(lambda job: [Workflow.plan, Workflow.cost], "always"),
     "cube": Command(_cube, "once the cube was built", uses_models=False),
     "samples": Command(_samples, uses_models=False),
     "pretrain": Command(_pretrain, uses_models=False),

@@ -46,7 +46,7 @@ class Step:
         may_fail: Whether the other tasks go on after a failure, which the stage then lists.
         kept: The units that are already known to be current.
         tasks: About how many there are, if a unit is not one.
-        at_once: The most that may run together.
+        at_once: The most that may run together on a cluster.
         work: Whether its tasks read scenes or series, only finished maps or small files, or plan a block.
         is_thread_safe: Whether several of its tasks can run in one process at once.
         advice: What to do after a failure.
