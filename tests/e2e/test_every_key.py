@@ -586,6 +586,7 @@ class Outputs:
 def outputs(no_ray, tmp_path_factory):
     with servers.serve(None) as server, pytest.MonkeyPatch.context() as patch:
         patch.setattr(period, "_this_month", lambda: Month(2023, 7))
+        patch.setattr("prestomap.pipeline.runtime.run.SMALL_TILES", 0)  # So an edit must get past the summaries too.
         yield Outputs(tmp_path_factory.mktemp("keys"), server)
 
 

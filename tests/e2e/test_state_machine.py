@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,11 @@ import xarray as xr
 from prestomap import pipeline
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
 from prestomap.pipeline.grid import tiles
+from prestomap.pipeline.runtime import run
 from prestomap.stac.raster import transformer
 from tests.support.inline import after, killed_at, without_ray
 from tests.support.jobs import Farm
+from tests.support.large import as_if_large
 
 SIDE = 64
 # The region can only grow, so after so many steps a new output begins.
@@ -197,7 +200,8 @@ def take_a_step(operator, actions, counts):
     fresh = plain_maps(operator.folder / "fresh")
     job = operator.job()
 
-    if pipeline.status(job).complete:
+    must_verify = has_losses and run.SMALL_TILES == 0
+    if pipeline.status(job).complete and not must_verify:
         assert np.array_equal(pipeline.open_maps(job).cover, pipeline.open_maps(fresh_job).cover, equal_nan=True)
         counts["needed no run"] += 1
     if "kill" in actions:
@@ -211,7 +215,7 @@ def take_a_step(operator, actions, counts):
             found = plain_maps(operator.output)
             assert are_same_maps(found, before) or are_same_maps(found, fresh)
 
-    pipeline.run(job)
+    pipeline.run(job, verify=must_verify)
     assert are_same_maps(plain_maps(operator.output), fresh)
     assert_same_cube(job, fresh_job, operator.is_masked)
     assert pipeline.status(job).complete
@@ -264,7 +268,8 @@ def test_after_edits_growth_losses_and_kills_the_stores_equal_a_fresh_runs(tmp_p
 
 
 @pytest.mark.slow
-def test_so_they_do_after_each_of_many_random_steps(tmp_path):
+@pytest.mark.parametrize("size", [nullcontext, as_if_large], ids=["small", "large"])
+def test_so_they_do_after_each_of_many_random_steps(tmp_path, size):
     def at_random(rng):
         for _ in range(int(os.environ.get("PRESTOMAP_STEPS", 40))):
             actions = rng.sample(EDITS, rng.randrange(3))
@@ -272,4 +277,5 @@ def test_so_they_do_after_each_of_many_random_steps(tmp_path):
                 actions.append(rng.choice(LOSSES))
             yield actions + ["kill"] * (rng.random() < 0.5)
 
-    assert play(tmp_path, int(os.environ.get("PRESTOMAP_SEED", 0)), at_random)["killed"]
+    with size():
+        assert play(tmp_path, int(os.environ.get("PRESTOMAP_SEED", 0)), at_random)["killed"]

@@ -9,7 +9,7 @@ import pytest
 from prestomap import pipeline
 from prestomap.pipeline.runtime import remote
 from prestomap.pipeline.runtime.run_tasks import MOST_FAILURES_IN_A_ROW, Step, run_tasks
-from prestomap.pipeline.runtime.task import ModelTask, Task
+from prestomap.pipeline.runtime.task import Batch, ModelTask, Task
 from prestomap.pipeline.storage.provenance import Provenance
 from prestomap.pipeline.storage.records import Records
 from tests.support.jobs import bare_run
@@ -48,10 +48,19 @@ def task_types():
         def write(self, shared, product):
             self.recorded.save(f"products/{self.number}", str(product).encode())
 
-    return Square, Deadly
+    @dataclass(frozen=True)
+    class Numbers(Batch):
+        kind: type
+        records: Records
+
+        def tasks(self, shared):
+            wanted = Provenance.of({"the setting": 1})
+            return (self.kind(number, results=self.records.expect(str(number), wanted)) for number in self.pieces)
+
+    return Square, Deadly, Numbers
 
 
-Square, Deadly = task_types()
+Square, Deadly, Numbers = task_types()
 
 
 def tasks_of(kind, run, count, setting=1):
@@ -101,6 +110,26 @@ def test_a_task_that_kills_every_actor_is_set_aside_and_the_rest_are_done(tmp_pa
         run_tasks(run, step, tasks_of(Deadly, run, 8), load=lambda *_: 2)
     assert list(run.outcome("double").failures) == ["tile 3"]
     assert {int(path.read_text()) for path in tmp_path.glob("products/*")} == {0, 2, 4, 8, 10, 12, 14}
+
+
+def in_batches(kind, run):
+    return [Numbers(range(first, first + 4), [1] * 4, kind, Records(run.output, "records/test")) for first in (0, 4, 8)]
+
+
+def test_a_failure_in_a_batch_is_that_of_its_own_task_alone(tmp_path):
+    with bare_run(tmp_path) as run:
+        run_tasks(run, Step("square", 12, "numbers", "square", may_fail=True), in_batches(Square, run), {5})
+    outcome = run.outcome("square")
+    assert (outcome.made, outcome.failures) == (11, {"square 5": "PermissionError: the bucket is closed"})
+    assert {int(path.name) for path in tmp_path.glob("squares/*")} == set(range(12)) - {5}
+
+
+@pytest.mark.slow
+def test_so_is_the_death_of_an_actor(tmp_path):
+    with bare_run(tmp_path) as run:
+        run_tasks(run, Step("double", 12, "tiles", "double", may_fail=True), in_batches(Deadly, run), load=lambda *_: 2)
+    assert (run.outcome("double").made, list(run.outcome("double").failures)) == (11, ["tile 3"])
+    assert {int(path.name) for path in tmp_path.glob("products/*")} == set(range(12)) - {3}
 
 
 def test_a_step_that_no_node_can_hold_says_what_it_waits_for(tmp_path, monkeypatch):
