@@ -6,6 +6,7 @@ Only where that never passes does the other take its place. Either way, each pix
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -59,8 +60,14 @@ class SavedDirections(Frozen):
         return cls(squares={name: choice.direction for name, choice in directions.items()}, holes=holes)
 
     def choices(self) -> dict[str, Choice]:
-        holes = {name: shapely.from_wkb(text) for name, text in self.holes.items()}
-        return {name: Choice(direction, holes.get(name)) for name, direction in self.squares.items()}
+        """Squares without a hole share their choices, which makes a continent's quick to send."""
+        with_holes = {name: Choice(self.squares[name], shapely.from_wkb(text)) for name, text in self.holes.items()}
+        return {name: with_holes.get(name) or _without_hole(direction) for name, direction in self.squares.items()}
+
+
+@cache
+def _without_hole(direction: str) -> Choice:
+    return Choice(direction)
 
 
 def square_name(zone: Zone, square: Square) -> str:

@@ -1,14 +1,19 @@
 """`plan`, held against what runs turn out to take. The landscapes are synthetic."""
 
+import time
 from collections import Counter
+from contextlib import suppress
 
 import pandas as pd
+import psutil
 import pytest
 import shapely
 
 from prestomap import pipeline
+from prestomap.models.presto.config import EncoderConfig
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape
 from tests.support import storage
+from tests.support.commands import started
 from tests.support.jobs import Farm, cli, write_job
 
 COUNTRY = {"region": {"bbox": [4, 50, 6, 52]}, "period": {"start": "2023-01"}, "embeddings": True}
@@ -77,16 +82,35 @@ def test_labels_outside_the_region_add_to_what_is_read(farm, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keep", [True, False])
-def test_the_requests_are_within_a_factor_of_one_and_a_half_of_those_that_s3_is_sent(ray_cluster, tmp_path, keep):
+def test_the_requests_are_within_a_factor_of_one_and_a_half_of_those_that_s3_is_sent(tmp_path, keep):
     estate = Farm.write(tmp_path, Landscape((1024, 1024)), months=4, labels=100)
     maps = {"cover": estate.map(features="series")}
     job = estate.job(tmp_path, maps=maps, grid={"tile": 128}, cube={"keep": keep}, output="s3://maps/out")
     with storage.moto() as bucket, bucket.in_environment():
         estimate = estimate_of(job)["requests"]
-        with bucket.requests() as requests:
-            pipeline.run(job)
+        with bucket.requests() as requests, started("run", job, log=tmp_path / "log") as command:
+            assert command.wait() == 0
     kinds = Counter(request.kind for request in requests)
     counted = {"reads": kinds["GET"] + kinds["HEAD"], "writes": kinds["PUT"] + kinds["COPY"] + kinds["LIST"]}
     print(estimate, counted, kinds)
     for kind, count in counted.items():
         assert 1 / 1.5 < estimate[kind] / count < 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_so_are_the_core_hours_of_those_that_a_run_uses(tmp_path, mode):
+    """By the processor time of all of the run's processes, which other work on the machine does not change."""
+    estate = Farm.write(tmp_path, Landscape((896, 896)), months=12, labels=1000, encoder=EncoderConfig())
+    settings = {"period": {"start": "2023-04"}, "grid": {}, "inference": {"mode": mode}}
+    job = estate.job(tmp_path, maps={"cover": estate.map(head="auto")}, **settings)
+    estimate = estimate_of(job)["core_hours"] * 3600
+    seconds = {}
+    with started("run", job, log=tmp_path / "log") as command:
+        while command.poll() is None:
+            with suppress(psutil.Error):
+                seconds |= {each.pid: sum(each.cpu_times()[:2]) for each in (command, *command.children(True))}
+            time.sleep(0.2)
+        assert command.returncode == 0
+    print(f"estimated {estimate:.0f} core-seconds, and used {sum(seconds.values()):.0f}")
+    assert 1 / 1.5 < estimate / sum(seconds.values()) < 1.5
