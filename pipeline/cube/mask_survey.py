@@ -38,8 +38,12 @@ def mask_shares(run: Run) -> MaskShares | None:
             sample += zip(tiles, origin.in_block(block).of(tiles), strict=True)
 
     in_region = np.array([clipped.mask().sum() for clipped, _ in sample])
+
+    def count_kept(clipped: ClippedTile, values: TileValues) -> int:
+        return int(kept_pixels(clipped, values, origin.codes).sum())
+
     threads = 1 if run.job.mask.file else _READS_AT_ONCE  # Polygons wait for no network.
     with ThreadPoolExecutor(threads) as pool:
-        kept = np.array(list(pool.map(lambda pair: kept_pixels(*pair, origin.codes).sum(), sample)))
+        kept = np.array(list(pool.map(count_kept, *zip(*sample, strict=True))))
     least = 0.5 / count
     return MaskShares(max(least, float(kept.sum() / max(1, in_region.sum()))), max(least, float((kept > 0).mean())))
