@@ -17,8 +17,9 @@ RUN pip install --constraint constraints.txt '.[s3,gs,az]' boto3
 
 FROM python:3.11-slim
 # rasterio needs libexpat, KubeRay's probes wget, and the cluster launcher rsync and ssh.
+# Pre-training on a GPU is faster where Triton has a C compiler.
 # The launcher mounts its token in .ray, which Docker would otherwise make for root.
-RUN apt-get update && apt-get install -y --no-install-recommends libexpat1 openssh-client rsync wget \
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libexpat1 openssh-client rsync wget \
     && rm -r /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 prestomap \
     && install -d -o prestomap /home/prestomap/.ray \

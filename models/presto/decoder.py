@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prestomap.models.fusing import fuse
 from prestomap.models.presto.config import GROUPS, LANDCOVER_GROUP, LOCATION_GROUP, TERRAIN_GROUP, EncoderConfig
 from prestomap.models.presto.encoder import Block, Encoder, initialise
 from prestomap.models.presto.tokens import Inputs, month_codes, position_codes
@@ -33,6 +34,9 @@ class Autoencoder(nn.Module):
         super().__init__()
         self.encoder = Encoder(config)
         self.decoder = Decoder(config, decoder_depth)
+
+    def fuse(self) -> None:
+        fuse(*self.encoder.blocks, *self.decoder.decoder_blocks)
 
     def forward(self, inputs: Inputs, visible: Tensor) -> tuple[Tensor, Tensor]:
         """From the (pixel, slot) `visible` tokens: (pixel, step, 17) normalised values and (pixel, step, 9) logits."""

@@ -39,9 +39,10 @@ log = logging.getLogger(__name__)
 
 _ATTENTION_HEAD_WIDTH = 16
 # A batch goes through in parts: small enough for a CPU's cache, and for a GPU's memory.
-_PART_SIZE = {"cpu": 64, "cuda": 2048}
+_PART_SIZE = {"cpu": 64, "cuda": 4096}
 _VALIDATION_SIZE = {"cpu": 1024, "cuda": 32_768}
 _MOST_VALIDATIONS = 20
+_FEWEST_STEPS_TO_FUSE = 4000
 # Seeds the validation batch's masks. No training step has this number.
 _VALIDATION_STEP = -1
 _PICTURED_CHANNELS = ("VV", "B04", "B08", "B11", "NDVI")
@@ -122,6 +123,8 @@ class Pretraining:
         self.steps = self.schedule[-1].steps.stop
         validations = min(settings.epochs, _MOST_VALIDATIONS)
         self.validate_every = divide_up(self.steps, validations)
+        if self.device.type == "cuda" and self.steps >= _FEWEST_STEPS_TO_FUSE:
+            self.network.fuse()
 
     @cached_property
     def optimiser(self) -> torch.optim.Optimizer:
@@ -154,6 +157,7 @@ class Pretraining:
         return total
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
     def validate(self) -> dict[str, float]:
         batch = self._validation_batch
         with mixed(self.settings.precision, self.device):
@@ -201,6 +205,7 @@ class Pretraining:
         return float(errors[batch.values].square().mean())
 
     @torch.no_grad()
+    @torch.compiler.set_stance("force_eager")
     def _draw_reconstructions(self) -> bytes:
         from prestomap.pipeline.training.pictures import draw_reconstructions
 

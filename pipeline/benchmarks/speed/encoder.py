@@ -70,14 +70,17 @@ def pretraining_rates(series: Series) -> dict[str, Any]:
     }
 
 
-def pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[int]) -> float:
+def pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[int], is_fused: bool = False) -> float:
     """With the batch cut into parts of whichever size is fastest."""
     device = inputs.values.device
     model = Autoencoder(EncoderConfig()).to(device)
+    if is_fused:
+        model.fuse()
     optimiser = objective.adamw(model, 1e-3, 0.05)
     samples, months = inputs.landcover.shape
 
     def step(part_size: int) -> None:
+        optimiser.zero_grad()
         hidden = hide(inputs.present(), months, Draws(torch.Generator(device), len(inputs.values)))
         batch = objective.Masked.of(inputs, hidden)
         for start in range(0, samples, part_size):
@@ -88,5 +91,5 @@ def pretraining_rate(inputs: Inputs, precision: Precision, part_sizes: Sequence[
         optimiser.step()
         loss.item()  # Waits for a GPU.
 
-    times = [seconds(partial(step, size), repeats=2) for size in part_sizes]
+    times = [seconds(partial(step, size), repeats=3) for size in part_sizes]
     return samples / min(times)

@@ -45,7 +45,8 @@ def gpu_rates(weights: Weights, some_series: Series) -> dict[str, Any]:
     batch = Inputs.of(series[:_PRETRAINING_BATCH], device)
     pretraining_rates = {
         "plain float32": round(pretraining_rate(batch, "float32", part_sizes=(1024, 2048, 4096))),
-        "prestomap": round(pretraining_rate(batch, "auto", part_sizes=(2048,))),
+        "prestomap": round(pretraining_rate(batch, "auto", part_sizes=(_PRETRAINING_BATCH,))),
+        "prestomap, compiled": round(pretraining_rate(batch, "auto", part_sizes=(_PRETRAINING_BATCH,), is_fused=True)),
     }
     return {
         "name": torch.cuda.get_device_name(),

@@ -1,0 +1,31 @@
+"""Compiling a network for a GPU.
+
+Presto is so narrow that a GPU spends its time moving tokens between small operations. `torch.compile` fuses those. It
+takes half a minute, so only long training asks for it.
+"""
+
+import logging
+from functools import cache
+
+import torch
+from torch import nn
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def _can_compile() -> bool:
+    try:
+        torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device="cuda"))
+    except Exception as error:  # Triton, its C compiler and the driver each have their own.
+        cause = str(error).strip().partition("\n")[0]
+        log.warning("torch cannot compile for this GPU (%s), so it runs more slowly.", cause)
+        return False
+    return True
+
+
+def fuse(*modules: nn.Module) -> None:
+    """Each is compiled at its next call, for any number of pixels and tokens."""
+    if _can_compile():
+        for module in modules:
+            module.compile(dynamic=True)
