@@ -1,7 +1,11 @@
 PYTHON ?= python3
-BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := .venv/$(SCRIPTS)
+NEWEST := build/newest/$(SCRIPTS)
+# Two files at a time, each with a Ray of its own.
+QUICK := -m 'not slow and not online and not gpu' --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo test test-slow test-online test-gpu lint constraints
+.PHONY: setup demo test test-slow test-online test-gpu test-newest lint constraints
 
 setup: .venv/.installed
 
@@ -13,9 +17,8 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/prestomap demo
 
-# Two files at a time, each with a Ray of its own.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'not slow and not online and not gpu' --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK)
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -27,6 +30,12 @@ test-online: setup
 # Needs an NVIDIA GPU, and a CUDA build of torch.
 test-gpu: setup
 	$(BIN)/pytest -m gpu
+
+# The quick tests with what `pip install .` takes today, whatever constraints.txt says. Set PYTHON to the newest too.
+test-newest:
+	$(PYTHON) -m venv --clear build/newest
+	$(NEWEST)/python -m pip install --quiet --editable '.[dev]'
+	OMP_NUM_THREADS=1 $(NEWEST)/pytest $(QUICK)
 
 # mypy and import-linter read source trees, so the packages' folders are linked under their installed names.
 lint: setup

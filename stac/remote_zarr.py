@@ -3,7 +3,7 @@
 import asyncio
 import lzma
 import zlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import xarray as xr
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.storage import LocalStore, WrapperStore
+from zarr.storage import LocalStore
 
 from prestomap.stac.access import is_local, request
 from prestomap.stac.errors import ReadError, advice_if_refused
 from prestomap.stac.network import PatientSession
+from prestomap.stac.read_only_store import ReadOnlyStore
 from prestomap.stac.scene import Asset
 from prestomap.stac.settings import Network
 
@@ -53,34 +54,34 @@ def open_zarr(asset: Asset, network: Network, chunks: Chunks | None = None) -> x
         raise ReadError(f"{asset.href} cannot be opened as a Zarr store ({error})", status) from None
 
 
-class _WatchedStore(WrapperStore[Store]):
+class _WatchedStore(ReadOnlyStore):
     """It notes which chunks of one array are there."""
 
     def __init__(self, store: Store, array_name: str, chunks: Chunks) -> None:
-        super().__init__(store)
+        super().__init__()
+        self.supports_listing = store.supports_listing
+        self._store = store
         self._array_name = array_name
         self._chunks = chunks
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
-        content = await super().get(key, prototype, byte_range)
+        content = await self._store.get(key, prototype, byte_range)
         if key.startswith(f"{self._array_name}/") and not key.endswith(_METADATA_FILES):
             keys = self._chunks.absent if content is None else self._chunks.present
             keys.add(key)
         return content
 
+    def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        return self._store.list_dir(prefix)
 
-class _HttpStore(Store):
-    """Read-only. Only a 404 means that a key is absent: any other failure would read as the fill value."""
 
-    supports_writes = supports_deletes = supports_listing = False
+class _HttpStore(ReadOnlyStore):
+    """Only a 404 means that a key is absent: any other failure would read as the fill value."""
 
     def __init__(self, asset: Asset, network: Network) -> None:
-        super().__init__(read_only=True)
+        super().__init__()
         self.asset = asset
         self.session = PatientSession(network)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _HttpStore) and other.asset == self.asset
 
     def _fetch(self, key: str, byte_range: ByteRequest | None) -> bytes | None:
         headers = {} if byte_range is None else {"Range": f"bytes={_range(byte_range)}"}
@@ -95,29 +96,6 @@ class _HttpStore(Store):
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
         content = await asyncio.to_thread(self._fetch, key, byte_range)
         return None if content is None else prototype.buffer.from_bytes(content)
-
-    async def get_partial_values(
-        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
-    ) -> list[Buffer | None]:
-        return await asyncio.gather(*(self.get(key, prototype, byte_range) for key, byte_range in key_ranges))
-
-    async def exists(self, key: str) -> bool:
-        return await asyncio.to_thread(self._fetch, key, None) is not None
-
-    async def set(self, key: str, value: Buffer) -> None:
-        raise NotImplementedError
-
-    async def delete(self, key: str) -> None:
-        raise NotImplementedError
-
-    def list(self) -> AsyncIterator[str]:
-        raise NotImplementedError
-
-    def list_prefix(self, prefix: str) -> AsyncIterator[str]:
-        raise NotImplementedError
-
-    def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        raise NotImplementedError
 
 
 def _range(wanted: ByteRequest) -> str:

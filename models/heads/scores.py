@@ -38,7 +38,7 @@ def scores(
     # scikit-learn reads a single column as two classes, of which the second is ours.
     columns = range(truth.shape[1]) if truth.shape[1] > 1 else [1]
     precision, recall, f1, true_shares = metrics.precision_recall_fscore_support(
-        truth, decisions, labels=list(columns), sample_weight=weights, zero_division=np.nan
+        truth, decisions, labels=list(columns), average=None, sample_weight=weights, zero_division=np.nan
     )
     is_true_or_predicted = np.isfinite(f1)
     f1 = np.nan_to_num(f1)

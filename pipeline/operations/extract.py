@@ -106,7 +106,7 @@ def _long_table(
 
     months = job.period.months
     first_months = pixels["start"].to_numpy(str).astype("datetime64[M]")
-    times = (first_months[:, None] + np.arange(months)).astype("datetime64[s]")
+    times = (first_months[:, None] + np.arange(months).astype("timedelta64[M]")).astype("datetime64[s]")
     monthly = pd.DataFrame({TIME: times.ravel()} | _bands(located.series, job))
     samples = with_columns(_attributes(rows, [*ours, *monthly]), ours)
     return pd.concat([samples.loc[samples.index.repeat(months)].reset_index(drop=True), monthly], axis="columns")

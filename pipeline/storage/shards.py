@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from zarr.abc.buffer import Buffer, BufferPrototype
 from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.codecs import BloscCodec, Crc32cCodec
-from zarr.storage import MemoryStore, StorePath, WrapperStore
+from zarr.storage import MemoryStore, StorePath
 
 from prestomap.pipeline.storage.folder import StoreFolder
 from prestomap.pipeline.storage.layers import Layer
+from prestomap.stac.read_only_store import ReadOnlyStore
 
 _INDICES_KEPT = 4096
 # What a codec raises for bytes that it did not write.
@@ -58,11 +59,11 @@ def _metadata(sharding: Sharding, dtype: str) -> Any:
     return zarr.create_array({}, **sharding.arguments(dtype)).metadata
 
 
-class ShardReader(WrapperStore[MemoryStore]):
+class ShardReader(ReadOnlyStore):
     """One array's shards. `check_absent` is told of any that is not there, and raises if it should be."""
 
     def __init__(self, folder: StoreFolder, path: str, check_absent: Callable[[str], None]) -> None:
-        super().__init__(MemoryStore())
+        super().__init__()
         self._folder = folder
         self._path = path
         self._check_absent = check_absent
@@ -95,6 +96,8 @@ class ShardReader(WrapperStore[MemoryStore]):
         content = self._folder.read(file, start, end)
         if content is None:
             self._check_absent(file)
+            if start:
+                raise ValueError(f"{file} has gone since its index was read")
         elif not content or (end is not None and len(content) < end - (start or 0)):
             raise ValueError(f"{file} ends too soon")
         return content

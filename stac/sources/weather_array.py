@@ -66,7 +66,7 @@ class WeatherArray:
         times = self.times
         stop = attributes.get("valid_time_stop_era5t") or attributes.get("valid_time_stop")
         if stop:
-            times = times[times < np.datetime64(stop, "D") + 1]
+            times = times[times < np.datetime64(stop, "D") + np.timedelta64(1, "D")]
         start = attributes.get("valid_time_start")
         if start:
             times = times[times >= np.datetime64(start, "D")]

@@ -79,7 +79,7 @@ def test_the_last_complete_map_stays_while_the_next_fails(own):
 
 def test_a_relative_period_is_the_last_complete_months_and_needs_dated_labels(farm, tmp_path):
     job = farm.job(tmp_path, period={"last": 12})
-    this_month = np.datetime64(datetime.now(UTC).strftime("%Y-%m"))
+    this_month = pd.Period(datetime.now(UTC).strftime("%Y-%m"))
     assert str(pipeline.load_job(job).period) == f"{this_month - 12}_{this_month - 1}"
     with pytest.raises(pipeline.JobError, match="label_period"):
         pipeline.run(job)

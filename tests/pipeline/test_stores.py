@@ -277,6 +277,14 @@ def test_a_reader_that_knows_a_shards_index_reads_the_shard_that_has_replaced_it
     np.testing.assert_array_equal(store.zones[ZONE].read(RADAR, PART, [MAY])[0], NUMBERS[1000:1020, 880:910] // 7)
 
 
+def test_a_reader_that_knows_a_shards_index_is_told_when_the_shard_is_lost(output):
+    arrays = cube_with_a_sheet(output).zones[ZONE]
+    arrays.read(RADAR, PART, [MAY])
+    output.remove_file("cube.zarr/utm31n/0/VV/c/0/0/0")
+    with pytest.raises(LostFileError, match="is missing"):
+        arrays.read(RADAR, PART, [MAY])
+
+
 # Versions.
 
 

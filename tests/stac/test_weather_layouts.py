@@ -9,6 +9,7 @@ import rasterio
 import xarray as xr
 from affine import Affine
 from numpy.testing import assert_allclose
+from zarr.storage import LocalStore
 
 from prestomap.stac import inventory
 from prestomap.stac.errors import ReadError, SourceError
@@ -40,7 +41,7 @@ def dataset(times, rain=0.002, units="m", **rain_attributes):
 
 def store(path, data):
     with warnings.catch_warnings(action="ignore"):
-        data.to_zarr(path, zarr_format=2)
+        data.to_zarr(LocalStore(path), zarr_format=2)
     return str(path)
 
 

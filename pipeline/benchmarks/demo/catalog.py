@@ -19,6 +19,7 @@ import shapely
 import xarray as xr
 from numpy.typing import NDArray
 from rasterio.transform import Affine, array_bounds, xy
+from zarr.storage import LocalStore
 
 from prestomap.pipeline.benchmarks.demo.landscape import Landscape, smooth_noise
 from prestomap.pipeline.grid import DEFAULT_METRES, Zone
@@ -221,7 +222,7 @@ def _weather(folder: Path, land: Landscape, months: Sequence[Month]) -> Json:
     end = months[-1].end
     dataset = _daily_weather(land, pd.date_range(start.date(), end.date(), inclusive="left"))
     with warnings.catch_warnings(action="ignore"):  # That consolidation is not yet in the Zarr v3 specification.
-        dataset.astype(np.float32).to_zarr(folder / "weather" / "daily.zarr", mode="w")
+        dataset.astype(np.float32).to_zarr(LocalStore(folder / "weather" / "daily.zarr"), mode="w")
     asset = {"href": "./daily.zarr", "type": "application/vnd+zarr"}
     properties = {"start_datetime": start.isoformat(), "end_datetime": end.isoformat()}
     return _item("daily", land, start, {"data": asset}, properties)

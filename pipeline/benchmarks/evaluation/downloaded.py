@@ -197,7 +197,7 @@ def s2_agri100(folder: Path) -> dict[str, Benchmark]:
     numbers = np.stack(squares)
     labels = np.array(codes)
     bands = {band: numbers[:, :, index] / np.float32(1e4) for index, band in enumerate(OPTICAL)}
-    dates = np.datetime64("2016-12-31") + np.array(_AGRI_DAYS_OF_2017)
+    dates = np.datetime64("2016-12-31") + np.array(_AGRI_DAYS_OF_2017, "timedelta64[D]")
     samples = images_from_arrays(bands, dates, _AGRI_CENTRE)
     splits = partial(_agri_splits, labels)
     return {"": Benchmark("classification", "accuracy", samples, labels, splits, {"presto-finetuned": 0.6889})}

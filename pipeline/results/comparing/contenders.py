@@ -119,7 +119,8 @@ def _first_month(fit: KeptFit) -> Month:
 
 def _shifted(examples: Examples, months: int) -> Examples:
     def later(keys: pd.DataFrame) -> pd.DataFrame:
-        return keys.assign(start=(keys["start"].to_numpy(str).astype("datetime64[M]") + months).astype(str))
+        starts = keys["start"].to_numpy(str).astype("datetime64[M]") + np.timedelta64(months, "M")
+        return keys.assign(start=starts.astype(str))
 
     return replace(
         examples, pixels=later(examples.pixels), series=replace(examples.series, keys=later(examples.series.keys))
