@@ -1,9 +1,10 @@
 """From the cube, or straight from scenes, to the series that models take. Labels and maps both come this way."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
+from uuid import UUID, uuid4
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +63,7 @@ class PackedSeries:
             else:
                 extra[layer.name] = np.broadcast_to(unpacked, landcover.shape).T
         if self.cells:
-            fields = np.concatenate([field[steps] for field in self.weather.values()])
+            fields = np.concatenate([monthly[steps] for monthly in self.weather.values()])
             by_pixel = at_pixels(fields, self.cells, latlon).T
             values[[CHANNELS.index(name) for name in self.weather]] = by_pixel.reshape(
                 len(self.weather), len(months), -1
@@ -86,6 +87,7 @@ class CubeReader:
     imagery: tuple[str, ...]
     weather_cells: Mapping[Zone, Axes]
     network: Network
+    identity: UUID = field(default_factory=uuid4)
 
     @property
     def zones(self) -> Mapping[Zone, ZoneArrays]:
@@ -188,10 +190,13 @@ class CubeReader:
         return PackedSeries(months, self.inputs, packed, np.column_stack([lat, lon]), weather, cells, descending)
 
     def _weather(self, zone: Zone, month: Month, cells: Axes) -> tensor_file.Arrays:
-        if (zone, month) not in self._weather_read:
-            self._weather_read[zone, month] = read_weather(self.output, zone, month, cells)
-        return self._weather_read[zone, month]
+        weather_read = _weather_read_by(self.identity)
+        if (zone, month) not in weather_read:
+            weather_read[zone, month] = read_weather(self.output, zone, month, cells)
+        return weather_read[zone, month]
 
-    @cached_property
-    def _weather_read(self) -> dict[tuple[Zone, Month], tensor_file.Arrays]:
-        return {}
+
+@lru_cache(maxsize=4)
+def _weather_read_by(reader: UUID) -> dict[tuple[Zone, Month], tensor_file.Arrays]:
+    """A worker gets a new copy of the reader with each task, and reads the weather once."""
+    return {}
