@@ -16,8 +16,8 @@ _REST_SECONDS = 12e-6
 _STUDENT_SECONDS = 12e-6
 _STEP_SECONDS = 0.012
 # To start, survey the gaps, and write the report; and to fit a head to a few thousand labels.
-_RUN_SECONDS = 30
-_HEAD_SECONDS = 40
+_RUN_SECONDS = 20
+_HEAD_SECONDS = 25
 _PASSED_ON = 0.1
 _TRIAL_PIXELS = 64
 

@@ -119,6 +119,11 @@ class Cluster:
         self.connect()
         return devices.choose_gpu(self.settings, lambda: bool(self.total("GPU")), self._probed_gpu)
 
+    @cached_property
+    def gpu_of_driver(self) -> devices.Gpu | None:
+        """For a small job, which starts no Ray."""
+        return devices.gpu_of_this_process(self.settings)
+
     def _probed_gpu(self) -> devices.Gpu:
         """A job that asks for GPUs waits for one. Any other goes on without, if other jobs hold them all."""
         import ray

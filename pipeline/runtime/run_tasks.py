@@ -191,7 +191,7 @@ def is_in_process(run: Run, work: Work) -> bool:
 def gpu_for_fitting(run: Run) -> devices.Gpu | None:
     """For a task that fits a network."""
     if is_in_process(run, Work.SERIES):
-        return devices.gpu_of_this_process(run.cluster.settings)
+        return run.cluster.gpu_of_driver
     return run.cluster.gpu
 
 
