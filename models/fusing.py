@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def _can_compile() -> bool:
+def _can_compile(device: torch.device) -> bool:
     try:
-        torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device="cuda"))
+        torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=device))
     except Exception as error:  # Triton, its C compiler and the driver each have their own.
         cause = str(error).strip().partition("\n")[0]
         log.warning("torch cannot compile for this GPU (%s), so it runs more slowly.", cause)
@@ -26,6 +26,6 @@ def _can_compile() -> bool:
 
 def fuse(*modules: nn.Module) -> None:
     """Each is compiled at its next call, for any number of pixels and tokens."""
-    if _can_compile():
+    if _can_compile(next(modules[0].parameters()).device):
         for module in modules:
             module.compile(dynamic=True)

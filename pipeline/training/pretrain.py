@@ -1,6 +1,7 @@
 """Pretrain: Presto's masked autoencoding on a sample set."""
 
 import logging
+import math
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import islice
@@ -42,7 +43,7 @@ _ATTENTION_HEAD_WIDTH = 16
 _PART_SIZE = {"cpu": 64, "cuda": 4096}
 _VALIDATION_SIZE = {"cpu": 1024, "cuda": 32_768}
 _MOST_VALIDATIONS = 20
-_FEWEST_STEPS_TO_FUSE = 4000
+_FEWEST_STEPS_TO_FUSE = {"cpu": math.inf, "cuda": 4000}
 # Seeds the validation batch's masks. No training step has this number.
 _VALIDATION_STEP = -1
 _PICTURED_CHANNELS = ("VV", "B04", "B08", "B11", "NDVI")
@@ -123,7 +124,7 @@ class Pretraining:
         self.steps = self.schedule[-1].steps.stop
         validations = min(settings.epochs, _MOST_VALIDATIONS)
         self.validate_every = divide_up(self.steps, validations)
-        if self.device.type == "cuda" and self.steps >= _FEWEST_STEPS_TO_FUSE:
+        if self.steps >= _FEWEST_STEPS_TO_FUSE[self.device.type]:
             self.network.fuse()
 
     @cached_property

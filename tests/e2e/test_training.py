@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from unittest.mock import Mock
 
 import geopandas as gpd
 import numpy as np
@@ -12,12 +13,13 @@ import shapely
 import torch
 
 from prestomap import pipeline
-from prestomap.models import tensor_file
+from prestomap.models import fusing, tensor_file
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS
 from prestomap.pipeline.benchmarks.demo import catalog
+from prestomap.pipeline.runtime.train import WorkerContext
 from prestomap.pipeline.storage.output import Output
-from prestomap.pipeline.training import shards
+from prestomap.pipeline.training import loop, pretrain, shards
 from prestomap.pipeline.training.pools import PoolKey
 from prestomap.pipeline.training.pretrain import decode
 from prestomap.pipeline.training.sample_set import SampleSet
@@ -30,8 +32,8 @@ pytestmark = pytest.mark.usefixtures("ray_when_slow")
 TINY = {"width": 32, "depth": 1, "decoder_depth": 1, "epochs": 2, "batch": 128, "precision": "float32"}
 
 
-def job_of(farm, folder, **pretrain):
-    return farm.job(folder, maps={}, samples={"pixels": 25}, pretrain=TINY | pretrain)
+def job_of(farm, folder, **settings):
+    return farm.job(folder, maps={}, samples={"pixels": 25}, pretrain=TINY | settings)
 
 
 def manifest_of(folder):
@@ -162,3 +164,29 @@ def test_sites_are_stratified_need_no_cube_and_can_be_extended(farm, tmp_path):
     assert (made, len(more)) == (4, 16)
     assert {site["file"] for site in few} < {site["file"] for site in more}
     assert sample(16)[0] == 0
+
+
+def losses_plain_and_compiled(farm, folder, monkeypatch, device):
+    def loss(name):
+        return pipeline.pretrain(job_of(farm, folder / name)).stages["pretrain"]["validation"]["loss"]
+
+    monkeypatch.setattr(loop, "on_workers", lambda run, work, *_: work(WorkerContext(device=device)))
+    plain = loss("plain")
+    fusing._can_compile.cache_clear()
+    monkeypatch.setitem(pretrain._FEWEST_STEPS_TO_FUSE, device, 0)
+    return plain, loss("compiled")
+
+
+@pytest.mark.slow
+def test_a_compiled_network_learns_what_a_plain_one_does(farm, tmp_path, monkeypatch):
+    plain, compiled = losses_plain_and_compiled(farm, tmp_path, monkeypatch, "cpu")
+    assert compiled == pytest.approx(plain, rel=1e-3)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 1
+
+
+@pytest.mark.slow
+def test_training_goes_on_where_torch_cannot_compile(farm, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("Failed to find C compiler")))
+    plain, compiled = losses_plain_and_compiled(farm, tmp_path, monkeypatch, "cpu")
+    assert compiled == plain
+    assert "cannot compile for this GPU (Failed to find C compiler)" in caplog.text

@@ -7,8 +7,6 @@ import pytest
 
 from prestomap import pipeline
 from prestomap.pipeline.benchmarks.demo.landscape import NAMES
-from prestomap.pipeline.runtime.train import WorkerContext
-from prestomap.pipeline.training import loop, pretrain
 from tests.e2e import test_meteor, test_training
 from tests.e2e.test_fast import FAST, estate  # noqa: F401
 from tests.e2e.test_meteor import JULY, JUNE, LAKE, forest  # noqa: F401
@@ -64,13 +62,8 @@ def test_pretraining_lowers_the_validation_loss(farm, tmp_path, precision):
 
 
 def test_a_compiled_network_learns_what_a_plain_one_does(farm, tmp_path, monkeypatch):
-    def loss(folder):
-        return pipeline.pretrain(test_training.job_of(farm, folder, epochs=20)).stages["pretrain"]["validation"]["loss"]
-
-    monkeypatch.setattr(loop, "on_workers", lambda run, work, *_: work(WorkerContext(device="cuda")))
-    plain = loss(tmp_path / "plain")
-    monkeypatch.setattr(pretrain, "_FEWEST_STEPS_TO_FUSE", 0)
-    assert loss(tmp_path / "compiled") == pytest.approx(plain, rel=0.05)
+    plain, compiled = test_training.losses_plain_and_compiled(farm, tmp_path, monkeypatch, "cuda")
+    assert compiled == pytest.approx(plain, rel=0.01)
 
 
 def test_meteor_is_meta_trained_adapted_and_run(forest, tmp_path):  # noqa: F811
