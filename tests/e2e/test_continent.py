@@ -1,7 +1,7 @@
 """Three monthly runs over much land, with generated searches and no pixel work: see `tests/support/continent.py`.
 
 By default it is a part of Africa. With PRESTOMAP_CONTINENT=1 it is all, which takes over an hour on two cores, and
-25 GB of disk.
+about 30 GB of disk.
 """
 
 import json
