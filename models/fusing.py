@@ -5,6 +5,8 @@ takes half a minute, so only long training asks for it.
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -29,3 +31,10 @@ def fuse(*modules: nn.Module) -> None:
     if _can_compile(next(modules[0].parameters()).device):
         for module in modules:
             module.compile(dynamic=True)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """For rare work of another kind, such as validation, which would be compiled all over again."""
+    with torch.compiler.set_stance("force_eager"):
+        yield

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from prestomap.models.errors import ModelError
+from prestomap.models.fusing import unfused
 from prestomap.models.modules import arrays_of, loaded, mixed, seeded, to_device
 from prestomap.models.presto import objective
 from prestomap.models.presto.config import INPUTS, EncoderConfig
@@ -158,7 +159,7 @@ class Pretraining:
         return total
 
     @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")
+    @unfused()
     def validate(self) -> dict[str, float]:
         batch = self._validation_batch
         with mixed(self.settings.precision, self.device):
@@ -206,7 +207,7 @@ class Pretraining:
         return float(errors[batch.values].square().mean())
 
     @torch.no_grad()
-    @torch.compiler.set_stance("force_eager")
+    @unfused()
     def _draw_reconstructions(self) -> bytes:
         from prestomap.pipeline.training.pictures import draw_reconstructions
 
