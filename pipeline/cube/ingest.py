@@ -121,11 +121,15 @@ def _make_spread(tasks: Sequence[CompositeTask], network: Network) -> None:
     """Neighbouring sheets of one sensor and month. A scene's blocks along their common edges are fetched once."""
     with closing(Shelf()) as shelf:
         for row in sorted({task.sheet.row for task in tasks}, reverse=True):
-            began = monotonic()
-            in_row = [task for task in tasks if task.sheet.row == row]
-            outcomes = make_in_strips([composite for task in in_row for composite in task.due()], network, shelf)
-            for task in in_row:
-                task.finish(outcomes, began)
+            _make_row([task for task in tasks if task.sheet.row == row], network, shelf)
+
+
+def _make_row(tasks: Sequence[CompositeTask], network: Network, shelf: Shelf) -> None:
+    """Its pixels are let go before the next row is read."""
+    began = monotonic()
+    outcomes = make_in_strips([composite for task in tasks for composite in task.due()], network, shelf)
+    for task in tasks:
+        task.finish(outcomes, began)
 
 
 class SpreadMonth(NamedTuple):
