@@ -7,7 +7,6 @@ takes half a minute, so only long training asks for it.
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import nn
@@ -15,7 +14,6 @@ from torch import nn
 log = logging.getLogger(__name__)
 
 
-@cache
 def _can_compile(device: torch.device) -> bool:
     try:
         torch.compile(lambda values: values.sin() + 1)(torch.ones(8, device=device))

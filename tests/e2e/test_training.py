@@ -13,7 +13,7 @@ import shapely
 import torch
 
 from prestomap import pipeline
-from prestomap.models import fusing, tensor_file
+from prestomap.models import tensor_file
 from prestomap.models.presto.weights import Weights
 from prestomap.models.series import CHANNELS
 from prestomap.pipeline.benchmarks.demo import catalog
@@ -172,7 +172,6 @@ def losses_plain_and_compiled(farm, folder, monkeypatch, device):
 
     monkeypatch.setattr(loop, "on_workers", lambda run, work, *_: work(WorkerContext(device=device)))
     plain = loss("plain")
-    fusing._can_compile.cache_clear()
     monkeypatch.setitem(pretrain._FEWEST_STEPS_TO_FUSE, device, 0)
     return plain, loss("compiled")
 
